@@ -1,0 +1,135 @@
+"""Tensor names and shapes as published files have them, taken from ComfyUI's classes on the meta device.
+
+ComfyUI is imported inside each function, so this module can be imported before ComfyUI's flags are set.
+"""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+Shapes = dict[str, tuple[int, ...]]
+
+CLIP_L_WIDTH = 768
+
+# Detection fixes the width and the context; one level of one block is the least that has attention.
+_SD15_UNET: dict[str, Any] = {
+    "image_size": 32,
+    "in_channels": 4,
+    "model_channels": 320,
+    "num_res_blocks": [1],
+    "channel_mult": [1],
+    "num_heads": 8,
+    "use_spatial_transformer": True,
+    "context_dim": CLIP_L_WIDTH,
+    "legacy": False,
+}
+
+
+def sd15_unet() -> Shapes:
+    from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
+
+    depths = {"transformer_depth": [1], "transformer_depth_middle": -1, "transformer_depth_output": [0, 1]}
+    return _shapes(lambda: UNetModel(**_SD15_UNET, **depths, out_channels=4, operations=_operations()))
+
+
+def sd15_controlnet() -> Shapes:
+    from comfy.cldm.cldm import ControlNet
+
+    depths = {"transformer_depth": [1], "transformer_depth_middle": -1, "transformer_depth_output": [0, 0]}
+    return _shapes(lambda: ControlNet(**_SD15_UNET, **depths, hint_channels=3, operations=_operations()))
+
+
+def clip_l() -> Shapes:
+    import comfy.clip_model
+
+    config = json.loads(Path(comfy.clip_model.__file__).with_name("sd1_clip_config.json").read_text())
+    shapes = _shapes(lambda: comfy.clip_model.CLIPTextModel(config, torch.float32, "meta", _operations()))
+    del shapes["text_projection.weight"]  # published files lack it
+    return shapes
+
+
+def image_vae(latent_channels: int, quant_convs: bool) -> Shapes:
+    """SD 1.5's VAE has 4 channels and the two quantisation convolutions; Flux's has 16 and none."""
+    from comfy.ldm.models.autoencoder import AutoencoderKL
+
+    config = {
+        "double_z": True,
+        "z_channels": latent_channels,
+        "resolution": 256,
+        "in_channels": 3,
+        "out_ch": 3,
+        "ch": 128,
+        "ch_mult": [1, 2, 4, 4],
+        "num_res_blocks": 2,
+        "attn_resolutions": [],
+    }
+    shapes = _shapes(lambda: AutoencoderKL(ddconfig=config, embed_dim=latent_channels))
+    return {name: shape for name, shape in shapes.items() if quant_convs or "quant_conv" not in name}
+
+
+def flux(double: int, single: int) -> Shapes:
+    """Flux Schnell at full width, with a context as narrow as CLIP-L so that it needs no T5."""
+    from comfy.ldm.flux.model import Flux, FluxParams
+
+    config = {
+        "in_channels": 16,
+        "out_channels": 16,
+        "vec_in_dim": CLIP_L_WIDTH,
+        "context_in_dim": CLIP_L_WIDTH,
+        "hidden_size": 3072,
+        "mlp_ratio": 4.0,
+        "num_heads": 24,
+        "depth": double,
+        "depth_single_blocks": single,
+        "axes_dim": [16, 56, 56],
+        "theta": 10000,
+        "patch_size": 2,
+        "qkv_bias": True,
+        "guidance_embed": False,
+    }
+    if "txt_ids_dims" in FluxParams.__dataclass_fields__:
+        config["txt_ids_dims"] = []
+    shapes = _shapes(lambda: Flux(**config, operations=_operations()))
+    # Newer ComfyUI renames these on loading.
+    return {name.replace("_norm.weight", "_norm.scale"): shape for name, shape in shapes.items()}
+
+
+def wan(dim: int, ffn_dim: int, layers: int) -> Shapes:
+    """Wan 2.1 text to video. Heads are 128 wide, so `dim` is a multiple of that."""
+    from comfy.ldm.wan.model import WanModel
+
+    sizes = {"dim": dim, "ffn_dim": ffn_dim, "num_heads": dim // 128, "num_layers": layers}
+    return _shapes(lambda: WanModel(model_type="t2v", **sizes, operations=_operations()))
+
+
+def wan_vae(dim: int) -> Shapes:
+    from comfy.ldm.wan.vae import WanVAE
+
+    return _shapes(lambda: WanVAE(dim=dim, z_dim=16, temperal_downsample=[False, True, True]))
+
+
+def audio_vae() -> Shapes:
+    """Stable Audio's Oobleck VAE, under the older weight norm names that its published file has."""
+    from comfy.ldm.audio.autoencoder import AudioOobleckVAE
+
+    def published(name: str) -> str:
+        name = name.replace("parametrizations.weight.original0", "weight_g")
+        return name.replace("parametrizations.weight.original1", "weight_v")
+
+    return {published(name): shape for name, shape in _shapes(AudioOobleckVAE).items()}
+
+
+def _operations() -> type:
+    import comfy.ops
+
+    # With dynamic VRAM, ComfyUI's own versions of these have no weights until a file is loaded.
+    eager = {"Linear": torch.nn.Linear, "Embedding": torch.nn.Embedding}
+    return type("Operations", (comfy.ops.disable_weight_init,), eager)
+
+
+def _shapes(build: Callable[[], torch.nn.Module]) -> Shapes:
+    with torch.device("meta"):
+        return {name: tuple(tensor.shape) for name, tensor in build().state_dict().items()}

@@ -1,0 +1,84 @@
+"""Two nodes for graphs that are checked by a program: a stand-in for a text encoder, and an exact output."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+class TestbedConditioning:
+    """Seeded noise as conditioning, for models whose real text encoder is too large to test with."""
+
+    __test__ = False  # pytest collects classes by this name prefix
+    CATEGORY = "testbed"
+    FUNCTION = "draw"
+    RETURN_TYPES = ("CONDITIONING",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {
+            "required": {
+                "seed": ("INT", {"default": 0, "min": 0, "max": 2**32 - 1}),
+                "tokens": ("INT", {"default": 16, "min": 1, "max": 4096}),
+                "width": ("INT", {"default": 4096, "min": 1, "max": 65536}),
+            }
+        }
+
+    def draw(self, seed: int, tokens: int, width: int) -> tuple[list[Any]]:
+        noise = torch.randn(1, tokens, width, generator=torch.Generator().manual_seed(seed))
+        return ([[noise, {}]],)
+
+
+class AnyType(str):
+    """Older ComfyUI accepts a link only if its type is not unequal to the socket's."""
+
+    def __ne__(self, other: object) -> bool:
+        return False
+
+
+class TestbedDigest:
+    """Reports the exact bytes of an IMAGE, LATENT, CONDITIONING or AUDIO: a PNG hides the last bits."""
+
+    __test__ = False
+    CATEGORY = "testbed"
+    FUNCTION = "report"
+    RETURN_TYPES = ()
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"value": (AnyType("*"), {})}}
+
+    def report(self, value: Any) -> dict[str, Any]:
+        return {"ui": {"digest": [digest(value)]}}
+
+
+def digest(value: Any) -> dict[str, Any]:
+    """The sha256 and finiteness of all tensors in `value`, and the shape and dtype of the first."""
+    tensors = [tensor.detach().cpu().contiguous() for tensor in _tensors(value)]
+    if not tensors:
+        raise ValueError(f"TestbedDigest found no tensor in a {type(value).__name__}.")
+    sha256 = hashlib.sha256()
+    for tensor in tensors:
+        sha256.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return {
+        "sha256": sha256.hexdigest(),
+        "shape": list(tensors[0].shape),
+        "dtype": str(tensors[0].dtype).removeprefix("torch."),
+        "finite": all(bool(tensor.isfinite().all()) for tensor in tensors),
+    }
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, dict):
+        for key in sorted(value, key=lambda key: (key != "samples", key)):
+            yield from _tensors(value[key])
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _tensors(item)
+
+
+NODE_CLASS_MAPPINGS = {"TestbedConditioning": TestbedConditioning, "TestbedDigest": TestbedDigest}
