@@ -43,7 +43,6 @@ class HostBuffer:
     """Host memory that grows in place. ComfyUI registers each piece itself."""
 
     def __init__(self, size: int, prewarm: int = 0, max_grow_size: int = 0) -> None:
-        self.size = 0
         self._piece_offsets: list[int] = []
         self._mapping = mmap.mmap(-1, max(size, max_grow_size, 1), access=mmap.ACCESS_COPY)
         self.size = size
@@ -153,7 +152,10 @@ def has_dynamic_vram() -> bool:
 
 @contextlib.contextmanager
 def dynamic_vram() -> Iterator[None]:
-    """Switch dynamic VRAM on as ComfyUI's start-up does. Models loaded inside must not be used after."""
+    """Switch dynamic VRAM on as ComfyUI's start-up does. Models loaded inside must not be used after.
+
+    Under --cpu ComfyUI hands out plain patchers even so, and their linear layers keep the file's dtype.
+    """
     if not has_dynamic_vram():
         raise RuntimeError("This ComfyUI has no dynamic VRAM.")
     from comfy import memory_management, model_management, model_patcher

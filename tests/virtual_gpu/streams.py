@@ -31,6 +31,11 @@ class Stream:
         self.cuda_stream = next(_stream_ids)
         self.timeline = Timeline(f"stream {self.cuda_stream} of {self.device}")
         self._contexts: list[StreamContext] = []
+        with lock:
+            # Streams come and go over a long run, and a drained one needs no remembering.
+            self.card.busy_timelines = {
+                t for t in self.card.busy_timelines.copy() if t.tick > t.finished_tick
+            }
 
     def enqueue(self) -> Timeline:
         """Account for one more piece of work. The caller holds the lock."""
