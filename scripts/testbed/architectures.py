@@ -4,6 +4,7 @@ ComfyUI is imported inside each function, so this module can be imported before 
 """
 
 import json
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -120,6 +121,10 @@ def audio_vae() -> Shapes:
         return name.replace("parametrizations.weight.original1", "weight_v")
 
     return {published(name): shape for name, shape in _shapes(AudioOobleckVAE).items()}
+
+
+def count_parameters(shapes: Shapes) -> int:
+    return sum(math.prod(shape) for shape in shapes.values())
 
 
 def _operations() -> type:

@@ -46,10 +46,6 @@ def usual_values(name: str, shape: Sequence[int]) -> Normal:
     return Normal(0.0, max(1, math.prod(shape[1:])) ** -0.5)
 
 
-def layout_bytes(layout: Layout) -> int:
-    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
-
-
 def write_safetensors(
     path: Path | str,
     shapes_and_dtypes: Layout,

@@ -1,0 +1,71 @@
+"""Measures a workflow on a server of its own, so that no run inherits memory from another."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .memory import MIB
+from .server import ComfyServer
+from .workflows import Workflow
+
+# ComfyUI finishes starting, and collects garbage after a prompt, just after it says that it is done.
+SETTLE_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Resident memory as growth over the idle server."""
+
+    peak_bytes: int
+    kept_bytes: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Measurement:
+    idle_bytes: int
+    exact: bool
+    stages: dict[str, Cost]
+    whole: Cost
+    digest: dict[str, Any]
+    picture: Path | None
+
+
+def measure(
+    workflow: Workflow, base_dir: Path, flags: Sequence[str], files: Sequence[tuple[str, Path]]
+) -> Measurement:
+    folders = [(kind, path.parent) for kind, path in files]
+    with ComfyServer(base_dir, flags, model_folders=folders) as server:
+        time.sleep(SETTLE_SECONDS)
+        idle_bytes = server.memory.resident_bytes()
+        run = server.run(workflow.prompt, timeout=math.inf)
+        time.sleep(SETTLE_SECONDS)
+        whole = Cost(run.peak_bytes - idle_bytes, server.memory.resident_bytes() - idle_bytes, run.seconds)
+    stages = {}
+    for name, nodes in workflow.stages.items():
+        runs = sorted((run.nodes[node.id] for node in nodes), key=lambda node: node.end)
+        peak_bytes = max(node.peak_bytes for node in runs)
+        seconds = sum(node.seconds for node in runs)
+        stages[name] = Cost(peak_bytes - idle_bytes, runs[-1].end_bytes - idle_bytes, seconds)
+    picture = None
+    if workflow.picture is not None:
+        picture = server.base_dir / "output" / run.output(workflow.picture)["images"][0]["filename"]
+    return Measurement(idle_bytes, server.memory.exact, stages, whole, run.digest(workflow.digest), picture)
+
+
+def print_table(sides: Mapping[str, Measurement]) -> None:
+    measurements = list(sides.values())
+    print("\nThe server's resident memory in MiB above its idle size, mapped file pages included:\n")
+    print(f"{'':10}" + "".join(f"{name:>28}" for name in sides))
+    print(f"{'':10}" + f"{'peak':>11}{'after':>8}{'seconds':>9}" * len(sides))
+    rows = {stage: [side.stages[stage] for side in measurements] for stage in measurements[0].stages}
+    rows["whole run"] = [side.whole for side in measurements]
+    for name, costs in rows.items():
+        cells = (f"{c.peak_bytes / MIB:11,.0f}{c.kept_bytes / MIB:8,.0f}{c.seconds:9.1f}" for c in costs)
+        print(f"{name:10}" + "".join(cells))
+    idle = ", ".join(f"{name} {side.idle_bytes / MIB:,.0f} MiB" for name, side in sides.items())
+    peaks = "exact" if all(side.exact for side in measurements) else "sampled, so a short one can be missed"
+    print(f"\nThe whole run includes the loader nodes. Idle size: {idle}. Peaks are {peaks}.")

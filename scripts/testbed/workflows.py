@@ -1,0 +1,105 @@
+"""One text-to-image job as two graphs that should give the same picture: stock nodes and staged ones."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from .graphs import Graph, Link, Node, Prompt
+
+# ComfyUI has a loader for each number of files. The last two take no type.
+CLIP_LOADERS = ("CLIPLoader", "DualCLIPLoader", "TripleCLIPLoader", "QuadrupleCLIPLoader")
+
+
+@dataclass(frozen=True)
+class Job:
+    """`files` pairs each file with its ComfyUI folder: one checkpoint, or a file or more for each role."""
+
+    files: tuple[tuple[str, Path], ...]
+    clip_type: str = "auto"
+    prompt: str = "a lighthouse on a cliff at dusk"
+    negative: str = "blurry"
+    size: int = 256
+    steps: int = 4
+    cfg: float = 1.0
+
+    def names(self, folder: str) -> list[str]:
+        return [path.name for kind, path in self.files if kind == folder]
+
+
+@dataclass(frozen=True)
+class Workflow:
+    prompt: Prompt
+    stages: dict[str, list[Node]]
+    digest: Node
+    picture: Node | None = None
+
+
+def stock(job: Job) -> Workflow:
+    graph = Graph()
+    model, clip, vae = _stock_loaders(graph, job)
+    positive, negative = (graph.add("CLIPTextEncode", clip=clip, text=t) for t in (job.prompt, job.negative))
+    latent = _empty_latent(graph, job)
+    sampler = add_sampler(graph, "KSampler", model, positive[0], negative[0], latent, job.steps, job.cfg)
+    decode = graph.add("VAEDecode", samples=sampler, vae=vae)
+    return _finished(graph, "stock", [positive, negative], sampler, decode)
+
+
+def staged(job: Job) -> Workflow:
+    graph = Graph()
+    loader = add_disk_loader(graph, job.files, job.clip_type)
+    text = graph.add("StagehandTextEncode", clip=loader[1], positive=job.prompt, negative=job.negative)
+    latent = _empty_latent(graph, job)
+    sampler = add_sampler(graph, "StagehandSampler", loader[0], text[0], text[1], latent, job.steps, job.cfg)
+    decode = graph.add("StagehandVAEDecode", samples=sampler, vae=loader[2])
+    return _finished(graph, "staged", [text], sampler, decode)
+
+
+def add_disk_loader(graph: Graph, files: tuple[tuple[str, Path], ...], clip_type: str = "auto") -> Node:
+    """A Loader with all three holding stages on disk, computing on ComfyUI's device in ComfyUI's dtypes."""
+    holding = {
+        f"{s}_{key}": "disk" for s in ("offload", "onload", "preparing") for key in ("device", "dtype")
+    }
+    vram = graph.add("StagehandVRAMConfig", **holding, computation_device="cuda", computation_dtype="auto")
+    configs = {
+        f"model_config_{number}": graph.add(
+            "StagehandModelConfig", file=path.name, folder=kind, vram_config=vram
+        )
+        for number, (kind, path) in enumerate(files, 1)
+    }
+    merged = graph.add("StagehandMergeModelConfigs", **configs)
+    return graph.add("StagehandLoader", model_configs=merged, clip_type=clip_type)
+
+
+def add_sampler(
+    graph: Graph, kind: str, model: Link, positive: Link, negative: Link, latent: Link, steps: int, cfg: float
+) -> Node:
+    links = {"model": model, "positive": positive, "negative": negative, "latent_image": latent}
+    return graph.add(
+        kind, **links, seed=1, steps=steps, cfg=cfg, sampler_name="euler", scheduler="simple", denoise=1.0
+    )
+
+
+def _stock_loaders(graph: Graph, job: Job) -> tuple[Link, Link, Link]:
+    if checkpoints := job.names("checkpoints"):
+        loader = graph.add("CheckpointLoaderSimple", ckpt_name=checkpoints[0])
+        return loader[0], loader[1], loader[2]
+    encoders = job.names("text_encoders")
+    inputs = {f"clip_name{n if len(encoders) > 1 else ''}": name for n, name in enumerate(encoders, 1)}
+    if len(encoders) <= 2:
+        inputs["type"] = job.clip_type
+    model = graph.add("UNETLoader", unet_name=job.names("diffusion_models")[0], weight_dtype="default")
+    clip = graph.add(CLIP_LOADERS[len(encoders) - 1], **inputs)
+    vae = graph.add("VAELoader", vae_name=job.names("vae")[0])
+    return model[0], clip[0], vae[0]
+
+
+def _empty_latent(graph: Graph, job: Job) -> Link:
+    # The samplers give an empty latent the channels that the model needs.
+    return graph.add("EmptyLatentImage", width=job.size, height=job.size, batch_size=1)[0]
+
+
+def _finished(graph: Graph, name: str, encoders: list[Node], sampler: Node, decode: Node) -> Workflow:
+    digest = graph.add("TestbedDigest", value=decode)
+    picture = graph.add("SaveImage", images=decode, filename_prefix=name)
+    return Workflow(
+        graph.prompt, {"encode": encoders, "sample": [sampler], "decode": [decode]}, digest, picture
+    )
