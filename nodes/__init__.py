@@ -1,0 +1,1 @@
+"""Thin nodes: a schema in, one call into `placement`, a result out."""

@@ -1,0 +1,40 @@
+from comfy_api.latest import io
+
+from ..placement.comfyui import loading
+from ..placement.comfyui.detection import CLIP_TYPES
+from ..placement.config import Limit, ModelConfig
+from . import sockets
+
+
+class Loader(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="StagehandLoader",
+            display_name="Stagehand Loader",
+            category=sockets.CATEGORY,
+            description="Builds models from their files' headers. Weights are read when a stage needs them.",
+            inputs=[
+                sockets.MODEL_CONFIG.Input("model_configs", tooltip="One ModelConfig, or several merged."),
+                io.Combo.Input(
+                    "clip_type",
+                    ["auto", *CLIP_TYPES],
+                    default="auto",
+                    tooltip="What the text encoders serve. auto follows this Loader's diffusion model.",
+                ),
+                sockets.VRAM_LIMIT.Input(
+                    "vram_limit", optional=True, tooltip="Without one, whatever is free."
+                ),
+            ],
+            outputs=[
+                io.Model.Output(tooltip="The diffusion model, for staged or stock nodes."),
+                io.Clip.Output(tooltip="The text encoders, for staged or stock nodes."),
+                io.Vae.Output(tooltip="The VAE, for staged or stock nodes."),
+            ],
+        )
+
+    @classmethod
+    def execute(
+        cls, model_configs: tuple[ModelConfig, ...], clip_type: str, vram_limit: Limit | None = None
+    ) -> io.NodeOutput:
+        return io.NodeOutput(*loading.load(model_configs, clip_type, vram_limit or Limit()))

@@ -1,0 +1,1 @@
+"""The bridge to ComfyUI: its loaders, its model patcher and its memory manager."""

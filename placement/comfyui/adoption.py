@@ -1,0 +1,117 @@
+"""Turning a model that ComfyUI built around placeholders into layers of the residency engine."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import comfy.model_management as management
+import torch
+
+from ..config import Limit, dtype_name
+from ..devices.host import CPU
+from ..errors import StagehandError
+from ..planning.rounding import FP8_DTYPES, dtypes_for_weight, rounding_steps
+from ..runtime.layer import Layer
+from ..runtime.residency import Residency
+from ..runtime.slot import Slot, leaves
+from ..weights.placeholder import Placeholder
+from ..weights.source import Derived, Held, Source, cast, uncast
+from . import compat
+from .memory import LEDGER
+from .settings import Settings
+
+
+def own_tensors(module: torch.nn.Module) -> Iterator[tuple[dict[str, Any], str, torch.Tensor]]:
+    """A module's parameters and buffers, each with the table and name that it has there."""
+    tables: tuple[dict[str, Any], ...] = (module._parameters, module._buffers)
+    for table in tables:
+        yield from [(table, name, tensor) for name, tensor in table.items() if tensor is not None]
+
+
+def settle_dtypes(model: torch.nn.Module) -> None:
+    """Give each weight the dtype that it would have without dynamic VRAM."""
+    for module in model.modules():
+        for _, name, tensor in own_tensors(module):
+            dtype = compat.intended_dtype(module, name)
+            if (
+                isinstance(tensor, Placeholder)
+                and dtype is not None
+                and not hasattr(module, "factory_kwargs")
+            ):
+                tensor.data = tensor.to(dtype)
+
+
+def adopt(
+    model: torch.nn.Module, parts: Sequence[Settings], model_dtype: torch.dtype, limit: Limit
+) -> Residency:
+    """`model_dtype` is what ComfyUI built the model in where the settings left that open."""
+    by_file = {part.file.weights: _Adopter(part, model_dtype) for part in parts}
+    layers = []
+    for name, module in model.named_modules():
+        deferred = [each for each in own_tensors(module) if isinstance(leaves(each[2])[0], Placeholder)]
+        if deferred:
+            files = (leaves(tensor)[0].source.file for _, _, tensor in deferred)
+            adopter = by_file[next(filter(None, files), parts[0].file.weights)]
+            slots = [adopter.slot(module, table, attribute) for table, attribute, _ in deferred]
+            layers.append(Layer(name, module, slots, adopter.settings.component))
+    for adopter in by_file.values():
+        adopter.finish(alone=len(parts) == 1)
+    return Residency(layers, list(by_file), parts[0].device, limit, LEDGER)
+
+
+class _Adopter:
+    """Makes the slots for one file, and remembers what became of its values."""
+
+    def __init__(self, settings: Settings, model_dtype: torch.dtype) -> None:
+        self.settings = settings
+        self._model_dtype = settings.model_dtype or model_dtype
+        self._used = False
+        self._has_fp8 = False
+        self._rounded: set[tuple[torch.dtype, torch.dtype]] = set()
+
+    def slot(self, module: torch.nn.Module, table: dict[str, Any], name: str) -> Slot:
+        built = table[name]
+        packed = not isinstance(built, Placeholder) or getattr(module, "scale_weight", None) is not None
+        held = [self._held(leaf, packed) for leaf in leaves(built)]
+        return Slot(table, name, held, self.settings.device)
+
+    def _held(self, leaf: torch.Tensor, packed: bool) -> Source:
+        if not isinstance(leaf, Placeholder):
+            return Held(leaf)
+        origin, casts = uncast(leaf.source)
+        self._used |= origin.file is not None
+        self._has_fp8 |= leaf.dtype in FP8_DTYPES
+        if not leaf.is_contiguous():
+            strided = origin
+            origin = Derived(strided, lambda: strided.read().contiguous(), [strided])
+
+        dtypes = (
+            [] if packed else dtypes_for_weight(self.settings.stage_dtypes, leaf.dtype, self._model_dtype)
+        )
+        if origin.file and (steps := rounding_steps(origin.dtype, dtypes)):
+            self._rounded.add((origin.dtype, steps[-1]))
+        held = cast(origin, *rounding_steps(origin.dtype, dtypes + casts))
+        if held.dtype in FP8_DTYPES and not self._device_holds(held.dtype):
+            if leaf.dtype in FP8_DTYPES:
+                raise StagehandError(
+                    f"{self.settings.component.title} would have {dtype_name(leaf.dtype)} weights, which "
+                    f"{self.settings.device} cannot use. In its VRAM Config, set computation_device to "
+                    "cpu, or use 16-bit dtypes and a 16-bit file."
+                )
+            return cast(held, leaf.dtype)
+        return held
+
+    def _device_holds(self, dtype: torch.dtype) -> bool:
+        return self.settings.device == CPU or bool(management.supports_cast(self.settings.device, dtype))
+
+    def finish(self, alone: bool) -> None:
+        settings = self.settings
+        if not self._used and not (alone and len(settings.file.weights.header.entries) == 1):
+            raise StagehandError(
+                f"ComfyUI takes no weights from {settings.component.title} for this model. Check clip_type "
+                "and part, and that the files belong together."
+            )
+        for stored, rounded in sorted(self._rounded, key=str):
+            settings = settings.noting(f"{dtype_name(rounded)} rounds the file's {dtype_name(stored)} values")
+        if settings.model_dtype in FP8_DTYPES and not self._has_fp8:
+            settings = settings.noting("ComfyUI's fp8 option covers none of its layers, so it stays wider")
+        settings.log_notes()

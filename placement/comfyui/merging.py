@@ -1,0 +1,96 @@
+"""LoRAs, merges and hook LoRAs, applied to one weight at a time by ComfyUI's own methods.
+
+Stock ComfyUI has a second, slightly different result for offloaded layers. Here every layer gets the one
+that a fully loaded model has, wherever it waited.
+"""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import comfy.hooks
+import torch
+from comfy.model_patcher import ModelPatcher
+
+from ..runtime.slot import Merge, Slot
+
+
+class _Backup(NamedTuple):
+    weight: torch.Tensor
+    inplace_update: bool
+
+
+def patch_merge(patcher: ModelPatcher, key: str) -> Merge:
+    owner = weakref.ref(patcher)  # the model must not keep its patcher alive
+
+    def merge(slot: Slot, weight: torch.Tensor) -> torch.Tensor:
+        if (patcher := owner()) is None:
+            return weight
+        with _in_place_of(slot, weight, patcher.backup, key):
+            ModelPatcher.patch_weight_to_device(patcher, key, device_to=slot.device)
+            merged: torch.Tensor = slot.table[slot.name]
+            return merged
+
+    return merge
+
+
+def hook_merge(patcher: ModelPatcher, key: str, hooks: Any, patches: dict[str, Any]) -> Merge:
+    owner = weakref.ref(patcher)
+
+    def merge(slot: Slot, weight: torch.Tensor) -> torch.Tensor:
+        if (patcher := owner()) is None:
+            return weight
+        originals = {key: [(slot.unpatched(), None)]}
+        copy = torch.nn.Parameter(weight.detach().clone(), requires_grad=False)  # ComfyUI writes into it
+        with uncached_hooks(patcher), _in_place_of(slot, copy, patcher.hook_backup, key):
+            ModelPatcher.patch_hook_weight_to_device(patcher, hooks, patches, key, originals, None)
+            merged: torch.Tensor = slot.table[slot.name]
+            return merged
+
+    return merge
+
+
+def patch_for_good(patcher: ModelPatcher, key: str, slot: Slot | None, device: torch.device) -> None:
+    """Stock's way: the patched weight stays in the module until the backup is put back."""
+    if slot is not None:
+        patcher.backup[key] = _Backup(slot.table[slot.name], inplace_update=False)
+    ModelPatcher.patch_weight_to_device(patcher, key, device_to=device)
+
+
+@contextmanager
+def uncached_hooks(patcher: ModelPatcher) -> Iterator[None]:
+    """In any other mode ComfyUI keeps a copy of every hooked weight."""
+    mode, patcher.hook_mode = patcher.hook_mode, comfy.hooks.EnumHookMode.MinVram
+    try:
+        yield
+    finally:
+        patcher.hook_mode = mode
+
+
+def resizes(patches: list[Any]) -> bool:
+    """Whether a weight's patches may give it another shape, as control LoRAs do to the input layer."""
+    for _, patch, *_ in patches:
+        if isinstance(patch, list):
+            padded = resizes(patch[1:])
+        elif isinstance(patch, tuple):
+            padded = (
+                len(patch) == 2 and patch[0] == "diff" and len(patch[1]) > 1 and patch[1][1]["pad_weight"]
+            )
+        else:
+            padded = getattr(patch, "name", "") == "lora" and patch.weights[5] is not None
+        if padded:
+            return True
+    return False
+
+
+@contextmanager
+def _in_place_of(slot: Slot, weight: torch.Tensor, backups: dict[str, Any], key: str) -> Iterator[None]:
+    """ComfyUI's methods work on the module's attribute, and back it up unless the key has an entry."""
+    before, slot.table[slot.name] = slot.table[slot.name], weight
+    backups[key] = None
+    try:
+        yield
+    finally:
+        slot.table[slot.name] = before
+        del backups[key]

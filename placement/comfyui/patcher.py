@@ -1,0 +1,224 @@
+"""The model patcher that stock nodes see. Signatures end in `*args, **kwargs` because ComfyUI's grow."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import comfy.utils
+import torch
+from comfy.model_patcher import ModelPatcher, wipe_lowvram_weight
+from comfy.patcher_extension import CallbacksMP
+
+from ..errors import StagehandError
+from ..runtime.residency import Residency
+from ..runtime.slot import Patch, Slot, leaves
+from ..weights.placeholder import Placeholder
+from . import merging
+from .adoption import own_tensors
+from .memory import working_bytes
+from .watch import clear_other_cards, watch_other_cards
+
+# By model, because clones of a patcher share their model and nothing else.
+_RESIDENCIES: weakref.WeakKeyDictionary[torch.nn.Module, Residency] = weakref.WeakKeyDictionary()
+
+
+def residency_of(patcher: object) -> Residency | None:
+    return patcher.residency if isinstance(patcher, StagedPatcher) else None
+
+
+class StagedPatcher(ModelPatcher):
+    """Placeholders are the residency's business. The model's few real tensors are handled as stock does."""
+
+    @classmethod
+    def replacing(cls, stock: ModelPatcher, residency: Residency) -> StagedPatcher:
+        _RESIDENCIES[stock.model] = residency
+        patcher = cls(stock.model, residency.device, stock.offload_device)
+        for name in ("is_clip", "hook_mode", "force_cast_weights", "object_patches", "model_options"):
+            setattr(patcher, name, getattr(stock, name))
+        return patcher
+
+    @property
+    def residency(self) -> Residency:
+        if self.model not in _RESIDENCIES:
+            raise StagehandError(
+                "A node made a deep copy of a model from a Stagehand Loader, and the copy cannot be staged. "
+                "Feed that node from a stock loader."
+            )
+        return _RESIDENCIES[self.model]
+
+    def model_size(self) -> int:
+        # ComfyUI clears this much of the card, so it is what the plan wants there, not the model's size.
+        return self.residency.wanted_bytes(self.load_device, self.load_device)
+
+    def loaded_size(self) -> int:
+        return self.residency.bytes_on(self.load_device)
+
+    def partially_load(
+        self, device_to: torch.device, extra_memory: float = 0, *args: Any, **kwargs: Any
+    ) -> int:
+        before = self.loaded_size()
+        sampling = self.residency.running and getattr(self.model, "current_patcher", None) is self
+        if sampling and self.model.current_weight_patches_uuid == self.patches_uuid:
+            return 0  # a ControlNet reloading everything mid-step, with no word of the working memory
+        with self.use_ejected(skip_and_inject_on_exit_only=True):
+            self.unpatch_model(unpatch_weights=False)
+            self.patch_model(load_weights=False)
+            try:
+                self._load(device_to, extra_memory)
+            except BaseException:
+                self.residency.offload(refill=False)
+                self.unpatch_model()
+                raise
+        return self.loaded_size() - before
+
+    def load(self, device_to: Any = None, lowvram_model_memory: float = 0, *args: Any, **kwargs: Any) -> None:
+        device = self.load_device if device_to is None else torch.device(device_to)
+        with self.use_ejected():
+            self._load(device, lowvram_model_memory - self.loaded_size() if lowvram_model_memory else 1e32)
+
+    def partially_unload(
+        self, device_to: torch.device, memory_to_free: float = 0, *args: Any, **kwargs: Any
+    ) -> int:
+        return self.residency.give_way(self.load_device, memory_to_free)
+
+    def detach(self, unpatch_all: bool = True) -> Any:
+        if unpatch_all:  # otherwise ComfyUI is only switching to a clone
+            self.residency.end_run()
+            self.residency.give_way(self.load_device, float("inf"))
+        return super().detach(unpatch_all)
+
+    def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> None:
+        if unpatch_weights:
+            self.residency.set_patches({})
+        super().unpatch_model(None, unpatch_weights)
+        if unpatch_weights and device_to is not None:
+            self._move_real_tensors(device_to)
+
+    def pre_run(self, *args: Any, **kwargs: Any) -> None:
+        self.residency.begin_run(long=True)
+        super().pre_run(*args, **kwargs)
+
+    def cleanup(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            super().cleanup(*args, **kwargs)
+        finally:
+            self.residency.end_run()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """One pass of a text encoder or VAE, which have no `pre_run` and `cleanup`."""
+        self.residency.begin_run(long=False)
+        try:
+            yield
+        finally:
+            self.residency.end_run()
+
+    def patch_weight_to_device(self, key: str, *args: Any, **kwargs: Any) -> Any:
+        """A managed weight is patched whenever it is read, and must not be patched again."""
+        slot = self._slots().get(key)
+        if slot is None:
+            return super().patch_weight_to_device(key, *args, **kwargs)
+        slot.set_patch(self._patch_for(key))
+        return slot.value() if kwargs.get("return_weight") else None
+
+    def get_key_patches(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        key_patches: dict[str, Any] = super().get_key_patches(*args, **kwargs)
+        for key, slot in self._slots().items():
+            if key in key_patches:
+                (_, convert), *patches = key_patches[key]
+                key_patches[key] = [(slot.unpatched(), convert), *patches]
+        return key_patches
+
+    def patch_hooks(self, hooks: Any) -> None:
+        super().patch_hooks(None)
+        patches = self.get_combined_hook_patches(hooks)
+        if patches:
+            slots = self._slots()
+            self.residency.set_overlays(
+                {slots[key]: merging.hook_merge(self, key, hooks, patches) for key in patches if key in slots}
+            )
+            if patches.keys() - slots.keys():
+                self._patch_real_hook_weights(
+                    hooks, {key: patches[key] for key in patches if key not in slots}
+                )
+        self.current_hooks = hooks
+
+    def unpatch_hooks(self, *args: Any, **kwargs: Any) -> None:
+        self.residency.set_overlays({})
+        super().unpatch_hooks(*args, **kwargs)
+
+    def _patch_real_hook_weights(self, hooks: Any, patches: dict[str, Any]) -> None:
+        originals = self.get_key_patches()
+        with merging.uncached_hooks(self):
+            for key in patches.keys() & originals.keys():
+                self.patch_hook_weight_to_device(hooks, patches, key, originals, None)
+
+    def _load(self, device: torch.device, weights_allowance: float) -> None:
+        residency = self.residency
+        residency.unbind()
+        self.unpatch_hooks()
+        for key, backup in self.backup.items():
+            comfy.utils.set_attr_param(self.model, key, backup.weight)
+        self.backup.clear()
+        self._move_real_tensors(device)
+
+        slots, patches, real_keys = self._slots(), {}, []
+        # Stock's own list, which leaves some parameters unpatched; the same ones must stay so here.
+        for *_, prefix, module, names in self._load_list():
+            self._set_cast_flags(prefix, module)
+            for key in (f"{prefix}.{name}" if prefix else name for name in names):
+                if patch := self._patch_for(key):
+                    if key in slots and not merging.resizes(self.patches[key]):
+                        patches[slots[key]] = patch
+                    else:
+                        real_keys.append(key)
+        residency.set_patches(patches)
+        # Models read a resized weight's shape, so it stays real for as long as the patch is on.
+        for key in real_keys:
+            merging.patch_for_good(self, key, slots.get(key), device)
+
+        working = working_bytes(device, weights_allowance)
+        clear_other_cards(residency, device)
+        residency.onload(device, working)
+        watch_other_cards(residency)
+        self.model.current_weight_patches_uuid = self.patches_uuid
+        self.model.model_loaded_weight_memory = self.loaded_size()
+        for callback in self.get_all_callbacks(CallbacksMP.ON_LOAD):
+            callback(self, device, weights_allowance, False, False)
+        self.apply_hooks(self.forced_hooks, force_apply=True)
+
+    def _patch_for(self, key: str) -> Patch | None:
+        return Patch(self.patches_uuid, merging.patch_merge(self, key)) if key in self.patches else None
+
+    def _slots(self) -> dict[str, Slot]:
+        """The managed slots, by their keys in the model as it is now patched."""
+        layers = {layer.module(): layer for layer in self.residency.layers}
+        return {
+            f"{prefix}.{slot.name}" if prefix else slot.name: slot
+            for prefix, module in self.model.named_modules(remove_duplicate=False)
+            if module in layers
+            for slot in layers[module].slots
+        }
+
+    def _set_cast_flags(self, prefix: str, module: Any) -> None:
+        """Leave the module as a full stock load would."""
+        module.comfy_patched_weights = True
+        module.comfy_force_cast_weights = self.force_cast_weights
+        if hasattr(module, "comfy_cast_weights"):
+            wipe_lowvram_weight(module)
+            if self.force_cast_weights:
+                module.prev_comfy_cast_weights, module.comfy_cast_weights = module.comfy_cast_weights, True
+            module.weight_function = list(self.weight_wrapper_patches.get(f"{prefix}.weight", ()))
+            module.bias_function = list(self.weight_wrapper_patches.get(f"{prefix}.bias", ()))
+
+    def _move_real_tensors(self, device: torch.device) -> None:
+        self.model.device = device
+        for module in self.model.modules():
+            for table, name, tensor in own_tensors(module):
+                if tensor.device != device and not isinstance(leaves(tensor)[0], Placeholder):
+                    moved = tensor.to(device)
+                    is_parameter = isinstance(tensor, torch.nn.Parameter)
+                    table[name] = torch.nn.Parameter(moved, requires_grad=False) if is_parameter else moved

@@ -1,0 +1,72 @@
+"""Decoding and encoding, with the `tiling` and `device` inputs of the staged VAE nodes."""
+
+import copy
+import logging
+from typing import Any, NoReturn
+
+import comfy.model_management as management
+
+from ..config import parse_device
+from ..devices.cards import find_device
+from ..errors import StagehandError
+from .compat import call_stock
+from .patcher import residency_of
+from .stages import on_cpu, stage
+
+log = logging.getLogger(__name__)
+
+TILINGS = ("auto", "never", "always")
+
+_STOCK_TILES = {"tile_size": 512, "overlap": 64, "temporal_size": 64, "temporal_overlap": 8}
+
+
+def run_pass(
+    stock_node: str, title: str, vae: Any, tiling: str, device: str, **inputs: Any
+) -> tuple[Any, ...]:
+    """`stock_node` is VAEDecode or VAEEncode, and `title` names the staged node in errors."""
+    if tiling not in TILINGS:
+        raise StagehandError(f"{title}: tiling is {tiling!r}. Use one of {', '.join(TILINGS)}.")
+    vae = _on_device(vae, device, title)
+    if tiling == "never":
+        vae = _untiled(vae, title)
+    elif tiling == "always":
+        stock_node, inputs = f"{stock_node}Tiled", {**inputs, **_STOCK_TILES}
+    with stage(getattr(vae, "patcher", None)):
+        result: tuple[Any, ...] = on_cpu(call_stock(stock_node, vae=vae, **inputs))
+    return result
+
+
+def _on_device(vae: Any, setting: str, title: str) -> Any:
+    name = parse_device(setting, f"{title}: device")
+    if name == "auto":
+        return vae
+    if name == "disk":
+        raise StagehandError(f"{title}: device is disk, but a pass cannot run there. Use auto, cuda or cpu.")
+    main = management.get_torch_device()
+    device = find_device(name, main, f"{title}: device", lambda note: log.warning("Stagehand: %s.", note))
+    if device == vae.device:
+        return vae
+    if residency_of(vae.patcher) is None:
+        raise StagehandError(
+            f"{title}: device moves only a VAE from a Stagehand Loader. Use one, or set it to auto."
+        )
+    moved = copy.copy(vae)
+    moved.patcher = vae.patcher.clone()
+    moved.device = moved.patcher.load_device = device
+    return moved
+
+
+def _untiled(vae: Any, title: str) -> Any:
+    """A copy whose fallbacks after an out-of-memory error refuse instead of tiling."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise StagehandError(
+            f"{title}: the pass does not fit on {vae.device} in one piece, and tiling is never. "
+            "Set tiling to auto, or device to cpu."
+        )
+
+    strict = copy.copy(vae)
+    for name in dir(vae):
+        if "code_tiled_" in name:
+            setattr(strict, name, refuse)
+    return strict

@@ -1,0 +1,1 @@
+"""Carrying a plan out: copies of weights, the stream ahead of compute, and the ledger."""

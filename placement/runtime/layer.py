@@ -1,0 +1,74 @@
+"""The unit that moves: a module's own weights, without those of its children."""
+
+import weakref
+from dataclasses import dataclass
+
+import torch
+
+from ..devices.host import CPU
+from ..planning.stage_plan import LayerFootprint, Places
+from ..units import MIB
+from .host_memory import Pinner
+from .slot import Slot
+
+_MAX_FIXTURE_BYTES = MIB
+# ComfyUI merges in up to float32 and holds the weight, the difference and a scaled difference at once.
+_MERGE_BYTES_PER_ELEMENT = 12
+
+
+@dataclass(frozen=True)
+class Component:
+    """The weights that one file gives a model, and where they wait."""
+
+    title: str
+    places: Places
+
+
+class Layer:
+    def __init__(self, name: str, module: torch.nn.Module, slots: list[Slot], component: Component) -> None:
+        self.name = name
+        self.module = weakref.ref(module)
+        self.all_slots = slots
+        self.component = component
+        # Only these are known never to keep or return a view of a weight, so only they may borrow a
+        # buffer that is reused after the call.
+        self.borrows = (
+            hasattr(module, "in_features") or isinstance(module, torch.nn.modules.conv._ConvNd)
+        ) and next(module.children(), None) is None
+        small = sum(slot.ready_bytes for slot in slots) <= _MAX_FIXTURE_BYTES
+        self.fixture = small and not self.borrows
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [slot for slot in self.all_slots if slot.managed]
+
+    def footprint(self, places: Places) -> LayerFootprint:
+        slots = self.slots
+        patched = [slot for slot in slots if slot.patch]
+        merging = sum(_MERGE_BYTES_PER_ELEMENT * slot.table[slot.name].numel() for slot in patched)
+        return LayerFootprint(
+            title=self.component.title,
+            places=places,
+            held_bytes=sum(slot.held_bytes for slot in slots),
+            resident_bytes=sum(slot.ready_bytes if slot.patch else slot.held_bytes for slot in slots),
+            scratch_bytes=merging
+            + sum(slot.ready_bytes for slot in slots if slot.ready_bytes != slot.held_bytes),
+            fixture=self.fixture,
+            prefers_ram=bool(patched) or self.bytes_on(CPU) > 0,
+        )
+
+    def bytes_on(self, device: torch.device) -> int:
+        return sum(slot.bytes_on(device) for slot in self.all_slots)
+
+    def devices(self) -> set[torch.device]:
+        return {
+            device for slot in self.all_slots for device in (*slot.copies, slot.device) if slot.is_on(device)
+        }
+
+    def hold(self, device: torch.device, pinner: Pinner | None = None) -> None:
+        for slot in self.slots:
+            slot.hold(device, pinner)
+
+    def drop(self, device: torch.device) -> None:
+        for slot in self.all_slots:
+            slot.drop(device)

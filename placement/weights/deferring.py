@@ -1,0 +1,42 @@
+"""Running a loader without its weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ..devices.host import CPU
+from .file import WeightFile
+from .placeholder import DEFERRING, Cell, Placeholder
+from .source import Stored, Zeros
+
+# Smaller tensors of zeros are usually tables that a constructor goes on to fill.
+_MIN_DEFERRED_ZEROS = 1 << 18
+
+
+def placeholders(file: WeightFile) -> dict[str, torch.Tensor]:
+    """A fresh state dict for the file. Loaders take theirs apart."""
+    return {name: Placeholder(Cell(Stored(file, entry))) for name, entry in file.header.entries.items()}
+
+
+@contextmanager
+def deferring() -> Iterator[None]:
+    """On this thread, new parameters are placeholders, and loading into them only notes the source."""
+    token = DEFERRING.set(True)
+    try:
+        with torch.inference_mode(), _EmptyIsDeferred():
+            yield
+    finally:
+        DEFERRING.reset(token)
+
+
+class _EmptyIsDeferred(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.empty, torch.zeros) and not kwargs.keys() & {"out", "pin_memory", "memory_format"}:
+            like = func(*args, **{**kwargs, "device": "meta"})
+            if func is torch.empty or like.numel() >= _MIN_DEFERRED_ZEROS:
+                return Placeholder(Cell(Zeros(like.shape, like.dtype)), CPU)
+        return func(*args, **kwargs)

@@ -1,0 +1,125 @@
+"""Recipes for a tensor's values. A source never changes and holds no weights until it is read."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+from .file import WeightFile
+from .safetensors_header import TensorEntry
+
+_CAST_CHUNK_ELEMENTS = 1 << 20
+
+
+class Source(ABC):
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype, file: WeightFile | None = None) -> None:
+        self.shape = tuple(shape)
+        self.dtype = dtype
+        self.file = file
+        self.size_bytes = math.prod(shape) * dtype.itemsize
+
+    def read(self) -> torch.Tensor:
+        """The values, which the caller must not write to."""
+        values = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        self.read_into(values.view(-1), 0)
+        return values
+
+    @abstractmethod
+    def read_into(self, out: torch.Tensor, start: int) -> None:
+        """Fill the flat host tensor `out` with the elements from `start` on."""
+
+    def opened(self) -> Source:
+        """The same values in a form that is cheap to read piece by piece."""
+        return self
+
+
+class Stored(Source):
+    """Bytes in a model file."""
+
+    def __init__(self, file: WeightFile, entry: TensorEntry) -> None:
+        super().__init__(entry.shape, entry.dtype, file)
+        self._read_bytes = file.read_into
+        self._offset = entry.offset
+
+    def read_into(self, out: torch.Tensor, start: int) -> None:
+        if out.numel():
+            buffer = out.view(torch.uint8).numpy().data
+            self._read_bytes(buffer, self._offset + start * self.dtype.itemsize)
+
+
+class Zeros(Source):
+    """A weight that no file has supplied."""
+
+    def read_into(self, out: torch.Tensor, start: int) -> None:
+        out.view(torch.uint8).zero_()
+
+
+class Held(Source):
+    """Values that are in memory already."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        super().__init__(tensor.shape, tensor.dtype)
+        self.tensor = tensor
+
+    def read(self) -> torch.Tensor:
+        return self.tensor
+
+    def read_into(self, out: torch.Tensor, start: int) -> None:
+        out.copy_(self.tensor.reshape(-1)[start : start + out.numel()])
+
+
+class Cast(Source):
+    """Another source in another dtype, converted in small pieces so that it never exists twice."""
+
+    def __init__(self, inner: Source, dtype: torch.dtype) -> None:
+        super().__init__(inner.shape, dtype, inner.file)
+        self.inner = inner
+
+    def read_into(self, out: torch.Tensor, start: int) -> None:
+        inner = self.inner.opened()
+        scratch = torch.empty(min(out.numel(), _CAST_CHUNK_ELEMENTS), dtype=inner.dtype, device="cpu")
+        for done in range(0, out.numel(), _CAST_CHUNK_ELEMENTS):
+            piece = scratch[: out.numel() - done]
+            inner.read_into(piece, start + done)
+            out[done : done + piece.numel()].copy_(piece)
+
+    def opened(self) -> Source:
+        return Cast(self.inner.opened(), self.dtype)
+
+
+class Derived(Source):
+    """What a loader made of other sources, by slicing, joining or scaling them."""
+
+    def __init__(
+        self, like: torch.Tensor | Source, compute: Callable[[], torch.Tensor], inputs: Iterable[Source]
+    ) -> None:
+        super().__init__(like.shape, like.dtype, next((each.file for each in inputs if each.file), None))
+        self._compute = compute
+
+    def read(self) -> torch.Tensor:
+        return self._compute()
+
+    def read_into(self, out: torch.Tensor, start: int) -> None:
+        self.opened().read_into(out, start)
+
+    def opened(self) -> Source:
+        return Held(self.read().contiguous())
+
+
+def cast(source: Source, *dtypes: torch.dtype) -> Source:
+    for dtype in dtypes:
+        if dtype != source.dtype:
+            source = Cast(source, dtype)
+    return source
+
+
+def uncast(source: Source) -> tuple[Source, list[torch.dtype]]:
+    """The inverse of `cast`."""
+    dtypes: list[torch.dtype] = []
+    while isinstance(source, Cast):
+        dtypes.insert(0, source.dtype)
+        source = source.inner
+    return source, dtypes
