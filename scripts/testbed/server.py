@@ -55,7 +55,7 @@ class Refused(ServerError):
     """The server answered with an error status."""
 
     def __init__(self, route: str, status: int, body: Any) -> None:
-        super().__init__(f"ComfyUI answered {route} with {status}: {body}")
+        super().__init__(f"ComfyUI answered {route} with {status}: {_reasons(body)}")
         self.status = status
         self.body = body
 
@@ -132,7 +132,8 @@ class ComfyServer:
             *(sys.executable, *self._launcher, "--listen", "127.0.0.1", "--port", str(port)),
             *("--base-directory", str(self.base_dir), "--extra-model-paths-config", str(self._install())),
             # The default database lies inside ComfyUI's folder, whatever the base directory.
-            *("--database-url", "sqlite:///:memory:", "--disable-api-nodes", *self._flags),
+            *("--database-url", f"sqlite:///{self.base_dir / 'comfyui.db'}"),
+            *("--disable-api-nodes", *self._flags),
         ]
         with self._log_path.open("wb") as log:
             self._process = subprocess.Popen(
@@ -264,3 +265,12 @@ def _parsed(body: bytes) -> Any:
         return json.loads(body)
     except ValueError:
         return body
+
+
+def _reasons(body: Any) -> str:
+    if not isinstance(body, dict) or not isinstance(body.get("error"), dict):
+        return str(body)
+    lines = [body["error"].get("message", "")]
+    for node in (body.get("node_errors") or {}).values():
+        lines += [f"  {node['class_type']}: {e['message']}: {e['details']}" for e in node["errors"]]
+    return "\n".join(lines)
