@@ -32,11 +32,7 @@ def settle_dtypes(model: torch.nn.Module) -> None:
     for module in model.modules():
         for _, name, tensor in own_tensors(module):
             dtype = compat.intended_dtype(module, name)
-            if (
-                isinstance(tensor, Placeholder)
-                and dtype is not None
-                and not hasattr(module, "factory_kwargs")
-            ):
+            if isinstance(tensor, Placeholder) and dtype is not None:
                 tensor.data = tensor.to(dtype)
 
 
@@ -54,7 +50,7 @@ def adopt(
             slots = [adopter.slot(module, table, attribute) for table, attribute, _ in deferred]
             layers.append(Layer(name, module, slots, adopter.settings.component))
     for adopter in by_file.values():
-        adopter.finish(alone=len(parts) == 1)
+        adopter.finish()
     return Residency(layers, list(by_file), parts[0].device, limit, LEDGER)
 
 
@@ -103,9 +99,9 @@ class _Adopter:
     def _device_holds(self, dtype: torch.dtype) -> bool:
         return self.settings.device == CPU or bool(management.supports_cast(self.settings.device, dtype))
 
-    def finish(self, alone: bool) -> None:
+    def finish(self) -> None:
         settings = self.settings
-        if not self._used and not (alone and len(settings.file.weights.header.entries) == 1):
+        if not self._used:
             raise StagehandError(
                 f"ComfyUI takes no weights from {settings.component.title} for this model. Check clip_type "
                 "and part, and that the files belong together."

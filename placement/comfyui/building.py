@@ -77,23 +77,26 @@ def _from_checkpoint(file: ModelFile, **arguments: Any) -> Any:
 
 
 def _diffusion_patcher(settings: Settings) -> Any:
-    file = settings.file
-    options: dict[str, Any] = {"load_device": settings.device, "dtype": settings.model_dtype}
-    options["fp8_optimizations"] = settings.compute_dtype in FP8_DTYPES
-    # Checkpoints say things outside the diffusion model's keys, such as v-prediction, but their loader
-    # has no fp8 matrix option.
-    if file.checkpoint and not options["fp8_optimizations"]:
+    file, fp8_products = settings.file, settings.compute_dtype in FP8_DTYPES
+    options = {
+        "load_device": settings.device,
+        "dtype": settings.model_dtype,
+        "fp8_optimizations": fp8_products,
+    }
+
+    def alone() -> Any:
+        loader = comfy.sd.load_diffusion_model_state_dict
+        state_dict, metadata = placeholders(file.weights), compat.metadata(file.weights)
+        return loader(state_dict, options, metadata, **compat.without_dynamic_vram(loader))
+
+    if file.checkpoint:
+        # Its other keys say things about the diffusion model, such as that it predicts v.
         patcher = _from_checkpoint(file, output_model=True, model_options=options)[0]
         unload_only(patcher, patcher.load_device)  # that loader may have "loaded" it
+        if fp8_products:  # an option that it lacks
+            patcher.model.diffusion_model = alone().model.diffusion_model
     else:
-        loader = comfy.sd.load_diffusion_model_state_dict
-        metadata = compat.metadata(file.weights)
-        patcher = loader(placeholders(file.weights), options, metadata, **compat.without_dynamic_vram(loader))
-        if file.checkpoint:
-            whole = _from_checkpoint(file, output_model=True, model_options=options)[0]
-            unload_only(whole, whole.load_device)
-            whole.model.diffusion_model = patcher.model.diffusion_model
-            patcher = whole
+        patcher = alone()
     settle_dtypes(patcher.model)
     return patcher
 
@@ -140,4 +143,4 @@ def _vae(settings: Settings) -> Any:
 
 
 def _is_audio(vae: Any) -> bool:
-    return bool(vae.latent_dim == 1 or vae.extra_1d_channel is not None)
+    return bool(vae.latent_dim == 1 or vae.extra_1d_channel is not None or vae.output_channels == 2)

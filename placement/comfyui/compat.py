@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import comfy.utils
@@ -21,8 +22,16 @@ def intended_dtype(module: torch.nn.Module, name: str) -> torch.dtype | None:
     """Under dynamic VRAM some layers keep the file's dtype regardless, and only note the one they want."""
     if not getattr(getattr(comfy, "memory_management", None), "aimdo_enabled", False):
         return None
-    noted = getattr(module, f"{name}_comfy_model_dtype", False)
-    return None if noted is False else noted or torch.get_default_dtype()
+    if not hasattr(module, attribute := f"{name}_comfy_model_dtype"):
+        return None
+    noted: torch.dtype | None = getattr(module, attribute)
+    return noted or torch.get_default_dtype()
+
+
+def pause_allocation_graph() -> AbstractContextManager[object]:
+    """After 0.33, some models record one block's allocations and replay them. Ours follow no such pattern."""
+    pause = getattr(getattr(comfy, "model_prefetch", None), "pause_malloc_graph", nullcontext)
+    return pause()
 
 
 def metadata(file: WeightFile) -> dict[str, str] | None:

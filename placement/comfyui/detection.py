@@ -45,6 +45,7 @@ def inspect_file(config: ModelConfig) -> ModelFile:
     if model_config := _attempt(lambda: detect(prefix)):
         has_more = not all(name.startswith(prefix) for name in weights.header.entries)
         return ModelFile(config, weights, Role.DIFFUSION, model_config if has_more else None)
+    is_lora = any(re.search(r"lora[_.]|lokr_|hada_", name) for name in weights.header.entries)
     # Cheap tests first: the last two build a model.
     tests: list[tuple[Role, Callable[[], Any]]] = [
         (Role.DIFFUSION, lambda: detect("")),
@@ -52,12 +53,11 @@ def inspect_file(config: ModelConfig) -> ModelFile:
         (Role.VAE, is_vae),
         (Role.DIFFUSION, is_renamed_diffusion_model),
         # Some, such as projections, are only recognised beside another file.
-        (Role.TEXT_ENCODER, lambda: config.folder == "text_encoders"),
+        (Role.TEXT_ENCODER, lambda: config.folder == "text_encoders" and not is_lora),
     ]
     for role, test in tests:
         if _attempt(test):
             return ModelFile(config, weights, role)
-    is_lora = any(re.search(r"lora[_.]|lokr_|hada_", name) for name in weights.header.entries)
     way_out = (
         "It looks like a LoRA: move it to the loras folder and use a LoRA loader."
         if is_lora
@@ -81,7 +81,7 @@ def clip_type_for(name: str, encoders: Sequence[ModelFile], model_config: Any) -
     if kinds == ["T5_XXL"] and "spiece_model" in encoders[0].weights.header.entries:
         return comfy.sd.CLIPType.WAN
     # ComfyUI settles these by the files alone, unless the type says otherwise.
-    if len(kinds) > 2 or all(kind.startswith("CLIP") or kind in ("T5_BASE", "T5_XL") for kind in kinds):
+    if len(kinds) > 2 or all(kind.startswith("CLIP") or kind in ("T5_BASE", "T5_XL", "") for kind in kinds):
         return comfy.sd.CLIPType.STABLE_DIFFUSION
     raise StagehandError(
         f"{' and '.join(each.config.title for each in encoders)} can serve several kinds of model, and this "

@@ -1,5 +1,7 @@
 """The pack's ledger, over ComfyUI's view of the machine."""
 
+from contextlib import AbstractContextManager
+
 import comfy.model_management as management
 import torch
 from comfy.cli_args import args
@@ -7,6 +9,7 @@ from comfy.cli_args import args
 from ..devices import host
 from ..runtime.ledger import Ledger
 from ..units import GIB
+from . import compat
 
 _CARD_RESERVE_BYTES = GIB
 
@@ -24,8 +27,11 @@ class ComfyMachine:
         management.soft_empty_cache()
         host.trim()
 
-    def raise_if_cancelled(self) -> None:
-        management.throw_exception_if_processing_interrupted()
+    def cancelled(self) -> bool:
+        return bool(management.processing_interrupted())
+
+    def outside_forward(self) -> AbstractContextManager[object]:
+        return compat.pause_allocation_graph()
 
     def allows_pinning(self) -> bool:
         return not args.disable_pinned_memory

@@ -27,6 +27,13 @@ class StagedCLIP(comfy.sd.CLIP):
 
 
 class StagedVAE(comfy.sd.VAE):
+    if hasattr(comfy.sd.VAE, "clone"):  # after 0.33
+
+        def clone(self, *args: Any, **kwargs: Any) -> Any:
+            clone = super().clone(*args, **kwargs)
+            clone.__class__ = StagedVAE
+            return clone
+
     def decode(self, *args: Any, **kwargs: Any) -> Any:
         with self.patcher.running():
             return super().decode(*args, **kwargs)

@@ -35,6 +35,9 @@ class LayerFootprint:
     fixture: bool = False  # too small to be worth streaming
     prefers_ram: bool = False  # under `auto`, a copy in RAM saves reading the file again
 
+    def bytes_on(self, device: torch.device, compute: torch.device) -> int:
+        return self.resident_bytes if device == compute else self.held_bytes
+
 
 @dataclass(frozen=True)
 class Room:
@@ -96,7 +99,7 @@ def plan_stage(
     weights: Counter[torch.device] = Counter()
     for layer, home in zip(layers, homes, strict=True):
         if home is not None:
-            weights[home] += _cost(layer, home, compute)
+            weights[home] += layer.bytes_on(home, compute)
     _refuse_overflow(layers, homes, weights, max(streamed, default=0), compute, rooms)
     needed = weights + Counter({compute: scratch + arena})
 
@@ -112,10 +115,6 @@ def plan_stage(
     return StagePlan(tuple(holders), dict(weights), dict(needed), arena, on_disk)
 
 
-def _cost(layer: LayerFootprint, device: torch.device, compute: torch.device) -> int:
-    return layer.resident_bytes if device == compute else layer.held_bytes
-
-
 def _homes(
     layers: Sequence[LayerFootprint], compute: torch.device, rooms: Mapping[torch.device, Room], buffers: int
 ) -> list[torch.device | None]:
@@ -126,7 +125,7 @@ def _homes(
 
     def put(index: int, device: Place, required: bool) -> None:
         if homes[index] is None and isinstance(device, torch.device):
-            cost = _cost(layers[index], device, compute)
+            cost = layers[index].bytes_on(device, compute)
             if required or cost <= left[device]:
                 homes[index] = device
                 left[device] -= cost

@@ -9,6 +9,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..errors import StagehandError
 from .layer import Layer
+from .ledger import Machine
 from .order import LayerOrder
 from .stream import Stream
 
@@ -17,7 +18,10 @@ class Binder:
     """Hooks every module that owns weights. Blocks would not do: some models call a block's children
     without calling the block."""
 
-    def __init__(self, layers: list[Layer], open_stream: Callable[[LayerOrder], Stream | None]) -> None:
+    def __init__(
+        self, layers: list[Layer], open_stream: Callable[[LayerOrder], Stream | None], machine: Machine
+    ) -> None:
+        self._outside_forward = machine.outside_forward
         self.stream: Stream | None = None
         self._layers = layers
         self._open_stream = open_stream
@@ -86,11 +90,13 @@ class Binder:
         # A deep copy of the module inherits these hooks, but has real weights of its own.
         def before(called: torch.nn.Module, args: tuple[Any, ...]) -> None:
             if called is layer.module() and (binder := owner()):
-                binder._enter(layer, args)
+                with binder._outside_forward():
+                    binder._enter(layer, args)
 
         def after(called: torch.nn.Module, args: tuple[Any, ...], output: Any) -> None:
             if called is layer.module() and (binder := owner()):
-                binder._leave(layer)
+                with binder._outside_forward():
+                    binder._leave(layer)
 
         self._hooks[layer] = [
             module.register_forward_pre_hook(before, prepend=True),

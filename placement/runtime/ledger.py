@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Protocol
 
 import torch
@@ -23,7 +24,10 @@ class Machine(Protocol):
     def return_memory(self) -> None:
         """Hand freed memory back to the operating system and the driver."""
 
-    def raise_if_cancelled(self) -> None: ...
+    def cancelled(self) -> bool: ...
+
+    def outside_forward(self) -> AbstractContextManager[object]:
+        """Marks memory that is taken or freed during a forward pass without being part of it."""
 
     def allows_pinning(self) -> bool: ...
 

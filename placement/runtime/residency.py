@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import logging
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 import torch
 
 from ..config import Keyword, Limit
 from ..devices.host import CPU
+from ..errors import StagehandError
 from ..planning import stage_plan
 from ..planning.stage_plan import LayerFootprint, Places, StagePlan
 from ..units import size_text
@@ -46,7 +47,7 @@ class Residency:
         self.running = False
         self._ledger = ledger
         owner = weakref.proxy(self)  # no cycle, so that the memory goes when the model does
-        self._binder = Binder(layers, lambda order: owner._open_stream(order))
+        self._binder = Binder(layers, lambda order: owner._open_stream(order), ledger.machine)
         ledger.touch(self)
 
     @property
@@ -116,13 +117,16 @@ class Residency:
         self.unbind()
 
     def offload(self, refill: bool = True, avoid: torch.device | None = None) -> None:
-        """Go to the offload stage. Without `refill` nothing is read, so an error or a cancel ends at once."""
+        """Go to the offload stage, as far as that works: it is a wish, and must not cost a finished result.
+
+        Without `refill` nothing is read, so that an error ends at once. Nothing is put on `avoid`.
+        """
         self.end_run()
         if self.plan is None:
             return
         self.plan = None
-        left: dict[torch.device, int] = {}
-        holders = []
+        unused: dict[torch.device, int] = {}
+        holders: list[Set[torch.device]] = []
         for layer, footprint in zip(self.layers, self._footprints(self.device), strict=True):
             place, now = footprint.places.offload, layer.devices()
             if not isinstance(place, torch.device):
@@ -130,14 +134,19 @@ class Residency:
             elif place in now or not refill or place == avoid:
                 holders.append(now & {place})
             else:
-                if place not in left:
-                    left[place] = self._unused_bytes(place)
-                left[place] -= footprint.resident_bytes
-                holders.append({place} if left[place] >= 0 else set())
-        self._move(holders)
-        if any(spare < 0 for spare in left.values()):
+                if place not in unused:
+                    unused[place] = self._unused_bytes(place)
+                unused[place] -= footprint.bytes_on(place, self.device)
+                holders.append({place} if unused[place] >= 0 else set())
+        trouble = "There is no room for all of it." if min(unused.values(), default=0) < 0 else None
+        try:
+            self._move(holders)
+        except (StagehandError, torch.OutOfMemoryError) as error:
+            trouble = str(error)
+            self._move(holders, fill=False)
+        if trouble:
             log.warning(
-                "Stagehand: %s does not fit its offload_device, so part of it waits on disk.", self.title
+                "Stagehand: part of %s waits on disk, not its offload_device. %s", self.title, trouble
             )
 
     def give_way(self, device: torch.device, size_bytes: float) -> int:
@@ -169,19 +178,19 @@ class Residency:
         self.plan = None
         self._move([set()] * len(self.layers))
 
-    def _move(self, holders: Sequence[set[torch.device] | frozenset[torch.device]]) -> None:
+    def _move(self, holders: Sequence[Set[torch.device]], fill: bool = True) -> None:
+        """A cancel stops the filling, and ComfyUI raises it when the first layer runs."""
         machine = self._ledger.machine
         pinner = self._pinner(for_staging=False)
-        # Layers that only leave a device go first, to make room for those that arrive.
         moves = [(layer, layer.devices(), wanted) for layer, wanted in zip(self.layers, holders, strict=True)]
+        # Layers that leave a device go first, to make room for those that arrive.
         moves.sort(key=lambda move: (not move[1] - move[2], bool(move[2] - move[1])))
         try:
             for layer, now, wanted in moves:
-                if wanted - now:
-                    machine.raise_if_cancelled()
-                # The compute device comes last, so that it is filled from the other copies, not the file.
-                for device in sorted(wanted, key=lambda device: device == self.device):
-                    layer.hold(device, pinner)
+                if fill and not machine.cancelled():
+                    # The compute device comes last, so that it is filled from another copy, not the file.
+                    for device in sorted(wanted, key=lambda device: device == self.device):
+                        layer.hold(device, pinner)
                 for device in now - wanted:
                     layer.drop(device)
         finally:

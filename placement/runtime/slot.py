@@ -67,7 +67,8 @@ class Slot:
         self._built = built
         self._channels_last = built.ndim == 4 and not built.is_contiguous() and built.stride(1) == 1
         self._bound: torch.Tensor | None = None
-        table[name] = self._resting = self._stand_in(self.weights, device)
+        self._make_resting()
+        table[name] = self._resting
 
     @property
     def managed(self) -> bool:
@@ -118,8 +119,6 @@ class Slot:
         self.copies.pop(device, None)
         if device == self.device:
             self.merged = None
-        for leaf in leaves(self._resting):
-            leaf.exported = None
 
     def forget(self) -> None:
         self.copies.clear()
@@ -133,7 +132,7 @@ class Slot:
     def compute_on(self, device: torch.device) -> None:
         if device != self.device:
             self.device, self.merged = device, None
-            self._resting = self._stand_in(self.weights, device)
+            self._make_resting()
         if self.managed:
             self.table[self.name] = self._resting
 
@@ -149,6 +148,8 @@ class Slot:
         if self._bound is not None and self.table.get(self.name) is self._bound:
             self.table[self.name] = self._resting
         self._bound = None
+        for leaf in self._resting_leaves:
+            leaf.exported = None
 
     def read(self, index: int, device: torch.device) -> torch.Tensor:
         """For code that takes a weight without calling its module."""
@@ -175,6 +176,10 @@ class Slot:
         if self._channels_last:
             held = held.contiguous(memory_format=torch.channels_last)
         return held if held.dtype == weight.source.dtype else held.to(weight.source.dtype)
+
+    def _make_resting(self) -> None:
+        self._resting = self._stand_in(self.weights, self.device)
+        self._resting_leaves = leaves(self._resting)
 
     def _stand_in(self, cells: Sequence[Cell], device: torch.device) -> torch.Tensor:
         like = self._built if self._channels_last else None

@@ -1,0 +1,107 @@
+"""Starts a real ComfyUI in this process, on the CPU or on two virtual GPUs."""
+
+import atexit
+import contextlib
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from testbed import comfyui
+
+CARD_BYTES = [16 << 30, 8 << 30]
+MODELS_DIR = comfyui.CACHE / "test-models"
+CARDS = pytest.StashKey()
+COMFY = pytest.StashKey()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--machine", choices=["cpu", "gpu"], default="cpu", help="ComfyUI's device")
+
+
+def pytest_configure(config):
+    if config.option.help:
+        return
+    base_dir = Path(tempfile.mkdtemp(prefix="stagehand-tests-"))
+    atexit.register(shutil.rmtree, base_dir, ignore_errors=True)
+    flags = ["--cpu"]
+    config.stash[CARDS] = None
+    if config.option.machine == "gpu":
+        import torch
+
+        if torch.version.cuda is None:
+            pytest.exit("Virtual GPUs need a CUDA build of torch.", pytest.ExitCode.NO_TESTS_COLLECTED)
+        import virtual_gpu
+
+        config.stash[CARDS], flags = virtual_gpu.install(CARD_BYTES), virtual_gpu.COMFY_FLAGS
+    comfyui.import_comfyui(comfyui.locate(), [*flags, "--base-directory", str(base_dir)])
+
+    from harness import Comfy
+
+    config.stash[COMFY] = Comfy(base_dir, MODELS_DIR)
+
+
+def pytest_report_header(config):
+    import comfyui_version
+
+    return f"ComfyUI {comfyui_version.__version__}, --machine {config.option.machine}"
+
+
+def pytest_collection_modifyitems(config, items):
+    """Each pass drops what belongs to the other, so that a skip always means something is missing."""
+
+    def belongs(item):
+        if config.option.machine == "cpu":
+            return "machine" not in item.fixturenames
+        return not item.get_closest_marker("cpu_only")
+
+    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
+    items[:] = filter(belongs, items)
+
+
+@pytest.fixture(scope="session")
+def models_dir():
+    from testbed import models
+
+    models.write_small_models(MODELS_DIR)
+    return MODELS_DIR
+
+
+@pytest.fixture
+def cards(request):
+    """The virtual machine, or None in the CPU pass. Any stream race fails the test."""
+    cards = request.config.stash[CARDS]
+    yield cards
+    if cards:
+        for card, capacity in zip(cards.cards, CARD_BYTES, strict=True):
+            card.capacity, card.capability = capacity, (8, 6)
+        cards.refuse_pinning = False
+        races, cards.races[:] = list(cards.races), []
+        assert races == []
+
+
+@pytest.fixture
+def machine(cards):
+    """For tests of the GPU pass alone."""
+    return cards
+
+
+@pytest.fixture
+def comfy(request, cards, models_dir):
+    """ComfyUI with an empty cache and nothing loaded."""
+    comfy = request.config.stash[COMFY]
+    yield comfy
+    comfy.reset()
+
+
+@pytest.fixture(params=["static_vram", "dynamic_vram"])
+def vram_mode(request):
+    """A context manager for the staged run. The stock reference always runs with fully loaded models."""
+    import virtual_gpu
+
+    if request.param == "static_vram":
+        return contextlib.nullcontext
+    if not virtual_gpu.has_dynamic_vram():
+        pytest.skip("this ComfyUI has no dynamic VRAM")
+    return virtual_gpu.dynamic_vram

@@ -1,0 +1,183 @@
+"""ComfyUI's own server object, queue and executor, driven from the test's thread."""
+
+import asyncio
+import copy
+import gc
+import importlib.util
+import itertools
+import json
+import sys
+import uuid
+
+import comfy.model_management
+import execution
+import folder_paths
+import nodes
+import server
+import torch
+
+from testbed import testbed_nodes
+from testbed.comfyui import ROOT
+from testbed.graphs import Node
+from testbed.server import MODEL_FOLDERS
+
+PACK = "comfyui_stagehand"
+
+
+class Failed(Exception):
+    def __init__(self, event, data):
+        self.cancelled = event == "execution_interrupted"
+        self.node_type = data["node_type"]
+        self.message = data.get("exception_message", "cancelled").strip()
+        super().__init__(f"{self.node_type}: {self.message}\n{''.join(data.get('traceback', []))}")
+
+
+class Refused(Exception):
+    pass
+
+
+class Call:
+    """Runs a test's function on a value in the middle of a graph, and passes on its result."""
+
+    functions = {}  # noqa: RUF012
+    FUNCTION = "call"
+    RETURN_TYPES = (testbed_nodes.AnyType("*"),)
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        anything = (testbed_nodes.AnyType("*"), {})
+        return {
+            "required": {"value": anything, "function": ("INT", {"max": 1 << 30})},
+            "optional": {"after": anything},
+        }
+
+    def call(self, value, function, after=None):
+        return (self.functions[function](value),)
+
+
+class Output(Call):
+    OUTPUT_NODE = True
+
+
+_numbers = itertools.count()
+
+
+def call(graph, value, function, node_type="TestCall", **after):
+    Call.functions[number := next(_numbers)] = function
+    return graph.add(node_type, value=value, function=number, **after)
+
+
+def attributes():
+    """Every function, class and class attribute of ComfyUI and torch, by identity."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        package = name.split(".")[0]
+        if package in ("torch", "nodes", "execution", "server", "folder_paths") or package.startswith(
+            "comfy"
+        ):
+            for key, value in [] if package == PACK else list(vars(module).items()):
+                if issubclass(type(value), type):
+                    found.update(
+                        {(name, key, member): each for member, each in vars(value).items() if is_code(each)}
+                    )
+                if is_code(value):
+                    found[name, key] = value
+    return found
+
+
+def is_code(value):
+    return callable(value) or type(value) in (property, classmethod, staticmethod)
+
+
+class Comfy:
+    def __init__(self, base_dir, models_dir):
+        self.base_dir = base_dir
+        self._references = {}
+        for folder in MODEL_FOLDERS:
+            for root in (models_dir, base_dir / "models"):
+                (root / folder).mkdir(parents=True, exist_ok=True)
+            folder_paths.add_model_folder_path(folder, str(models_dir / folder))
+        self._loop = asyncio.new_event_loop()
+        self._server = server.PromptServer(self._loop)
+        self._loop.run_until_complete(nodes.init_extra_nodes(init_custom_nodes=False, init_api_nodes=False))
+        self.attributes_before_import = attributes()
+        self._register_pack()
+        self.attributes_after_import = attributes()
+        nodes.NODE_CLASS_MAPPINGS.update(testbed_nodes.NODE_CLASS_MAPPINGS, TestCall=Call, TestOutput=Output)
+        gc.freeze()  # keeps the collections between tests short
+        cache_args = {"lru": 0, "ram": 0, "ram_inactive": 0}
+        self._executor = execution.PromptExecutor(self._server, execution.CacheType.CLASSIC, cache_args)
+
+    def _register_pack(self):
+        spec = importlib.util.spec_from_file_location(PACK, ROOT / "__init__.py")
+        sys.modules[PACK] = pack = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(pack)
+        extension = self._loop.run_until_complete(pack.comfy_entrypoint())
+        for node in self._loop.run_until_complete(extension.get_node_list()):
+            nodes.NODE_CLASS_MAPPINGS[node.GET_SCHEMA().node_id] = node
+
+    def scratch(self, folder, name):
+        """A path in a model folder, for a file that is deleted after the test."""
+        folder_paths.filename_list_cache.clear()
+        path = self.base_dir / "models" / folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def run(self, graph, *wanted):
+        """Queues the graph, and returns the values of the wanted outputs."""
+        graph, values = copy.deepcopy(graph), {}
+        for index, link in enumerate(wanted):
+            call(graph, link, lambda value, index=index: values.update({index: value}), "TestOutput")
+        prompt_id = str(uuid.uuid4())
+        valid, error, outputs, node_errors = self._loop.run_until_complete(
+            execution.validate_prompt(prompt_id, graph.prompt, None)
+        )
+        if not valid or node_errors:
+            raise Refused(
+                [each["details"] for node in node_errors.values() for each in node["errors"]] or error
+            )
+        queue = self._server.prompt_queue
+        queue.put((0, prompt_id, graph.prompt, {}, outputs, {}))
+        _, item = queue.get()
+        try:
+            self._executor.execute(graph.prompt, prompt_id, {}, outputs)
+        finally:
+            queue.task_done(item, {}, None)
+        self._loop.run_until_complete(asyncio.sleep(0))
+        while not self._server.messages.empty():
+            self._server.messages.get_nowait()
+        for event, data in self._executor.status_messages:
+            if event in ("execution_error", "execution_interrupted"):
+                raise Failed(event, data)
+        results = [values.pop(index) for index in range(len(wanted))]
+        return results[0] if len(results) == 1 else results
+
+    def digest(self, graph, *wanted):
+        """The exact bytes of the wanted outputs, which must be finite."""
+        found = testbed_nodes.digest(self.run(graph, *wanted))
+        assert found["finite"]
+        return found["sha256"]
+
+    def reference(self, graph, *wanted):
+        """`digest` from a clean state, computed once for each graph."""
+        key = json.dumps([graph.prompt, [each[0] if isinstance(each, Node) else each for each in wanted]])
+        if key not in self._references:
+            self._forget_models()
+            self._references[key] = self.digest(graph, *wanted)
+            self._forget_models()
+        return self._references[key]
+
+    def reset(self):
+        self._forget_models()
+        Call.functions.clear()
+        for path in (self.base_dir / "models").rglob("*"):
+            if not path.is_dir():
+                path.unlink()
+        folder_paths.filename_list_cache.clear()
+
+    def _forget_models(self):
+        with torch.inference_mode():
+            self._executor.reset()
+            gc.collect()
+            comfy.model_management.unload_all_models()
+            comfy.model_management.cleanup_models()

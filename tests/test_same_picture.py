@@ -1,0 +1,135 @@
+"""Where the weights wait never changes the result: it is stock's, bit for bit."""
+
+import pytest
+
+from jobs import DISK, FAMILIES, PLACEMENTS, RESIDENT, STOCK, Job, add_loader, vram
+from testbed import models
+from testbed.graphs import Graph
+
+every_placement = pytest.mark.parametrize("settings", PLACEMENTS.values(), ids=PLACEMENTS)
+
+
+@every_placement
+@pytest.mark.parametrize("lora", [False, True], ids=["base", "lora"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_picture_equals_stock(comfy, family, lora, settings, vram_mode):
+    expected = comfy.reference(*Job(family, STOCK).with_lora(lora).picture())
+    with vram_mode():
+        assert comfy.digest(*Job(family, settings).with_lora(lora).picture()) == expected
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_lora_changes_the_picture(comfy, family):
+    base, patched = (comfy.reference(*Job(family, STOCK).with_lora(lora).picture()) for lora in (False, True))
+    assert base != patched
+
+
+def test_the_picture_responds_to_the_weights(comfy):
+    one, other = (comfy.digest(*Job("wan", DISK, file).picture()) for file in (models.WAN, models.WAN_B))
+    assert one != other
+
+
+@pytest.fixture(scope="session")
+def t5_base():
+    import folder_paths
+    from huggingface_hub import hf_hub_download
+
+    folder, _, name = (
+        hf_hub_download("google-t5/t5-base", "model.safetensors").replace("\\", "/").rpartition("/")
+    )
+    folder_paths.add_model_folder_path("text_encoders", folder)
+    return name
+
+
+@every_placement
+def test_trained_t5_equals_stock(comfy, t5_base, settings, vram_mode):
+    text = "Rain on a tin roof, with distant thunder"
+    stock, staged = Graph(), Graph()
+    clip = stock.add("CLIPLoader", clip_name=t5_base, type="stable_audio")
+    expected = comfy.reference(stock, stock.add("CLIPTextEncode", clip=clip, text=text))
+    encoded = staged.add(
+        "StagehandTextEncode", clip=add_loader(staged, [t5_base], settings)[1], positive=text
+    )
+    with vram_mode():
+        assert comfy.digest(staged, encoded) == expected
+
+
+@every_placement
+@pytest.mark.parametrize(
+    ("file", "dtypes", "weight_dtype"),
+    [
+        (models.WAN_FP8, "auto auto auto auto", "default"),
+        (models.WAN_FP8_SCALED, "auto auto auto auto", "default"),
+        (models.WAN, "float8_e4m3fn", "fp8_e4m3fn"),
+        (models.WAN, "float8_e5m2", "fp8_e5m2"),
+    ],
+    ids=["fp8_file", "scaled_fp8_file", "to_e4m3fn", "to_e5m2"],
+)
+@pytest.mark.parametrize("lora", [False, True], ids=["base", "lora"])
+def test_s1_fp8_agrees_wherever_it_waits(comfy, lora, file, dtypes, weight_dtype, settings, vram_mode):
+    if weight_dtype != "default":
+        # A stage on disk has the file's dtype, so the fp8 goes on a stage that can hold it.
+        settings = {**settings, "offload_device": "cpu", "offload_dtype": dtypes}
+    expected = comfy.reference(*Job("wan", STOCK, file, weight_dtype=weight_dtype).with_lora(lora).latent())
+    with vram_mode():
+        assert comfy.digest(*Job("wan", settings, file).with_lora(lora).latent()) == expected
+
+
+@every_placement
+def test_s1_bfloat16_computation_agrees_wherever_it_waits(comfy, settings, monkeypatch):
+    with monkeypatch.context() as flags:
+        flags.setattr("comfy.cli_args.args.bf16_unet", True)
+        expected = comfy.reference(
+            *Job("wan", STOCK).with_lora().patched("ModelComputeDtype", dtype="bf16").latent()
+        )
+    settings = {**settings, **{name: "bfloat16" for name in settings if name.endswith("dtype")}}
+    assert comfy.digest(*Job("wan", settings).with_lora().latent()) == expected
+
+
+def test_fp8_computation_is_stocks_fast_path(comfy, machine):
+    machine.cards[0].capability = (8, 9)
+    fast, plain = (
+        comfy.digest(*Job("wan", STOCK, weight_dtype=name).latent())
+        for name in ("fp8_e4m3fn_fast", "fp8_e4m3fn")
+    )
+    settings = vram("disk disk disk cuda", "disk disk disk float8_e4m3fn")
+    assert comfy.digest(*Job("wan", settings).latent()) == fast != plain
+
+
+@pytest.mark.parametrize("gib", [0.05, 0.15, 0.25])
+def test_a_partial_budget_changes_nothing(comfy, cards, gib):
+    expected = comfy.reference(*Job("wan", STOCK, models.WAN_MEDIUM).latent())
+    limit = {"vram_gb": 0.8 + gib, "ram_gb": 0.05} if cards else {"ram_gb": gib}
+    assert comfy.digest(*Job("wan", None, models.WAN_MEDIUM, limit).latent()) == expected
+
+
+@every_placement
+@pytest.mark.parametrize("staged_nodes", [True, False], ids=["staged_nodes", "stock_nodes"])
+def test_s2_base_lora_lora_base_gives_equal_pairs(comfy, settings, staged_nodes):
+    strengths = (0, 1.0, 1.0, 0.5, 0)
+    expected = [
+        comfy.reference(*Job("wan", STOCK).with_lora(bool(each), each).latent()) for each in strengths
+    ]
+    # A step hook makes each graph new to the cache, while the Loader's output stays the same object.
+    found = [
+        comfy.digest(
+            *Job("wan", settings, staged_nodes=staged_nodes)
+            .with_lora(bool(each), each)
+            .each_step(int)
+            .latent()
+        )
+        for each in strengths
+    ]
+    assert found == expected
+
+
+@pytest.mark.parametrize("settings", [RESIDENT, DISK], ids=["resident", "disk"])
+def test_s3_a_sampling_patch_does_not_leak(comfy, settings):
+    plain = comfy.reference(*Job("wan", STOCK).latent())
+    shifted = comfy.reference(*Job("wan", STOCK).patched("ModelSamplingSD3", shift=2.0).latent())
+    assert (
+        comfy.digest(*Job("wan", settings).patched("ModelSamplingSD3", shift=2.0).latent())
+        == shifted
+        != plain
+    )
+    assert comfy.digest(*Job("wan", settings).latent()) == plain

@@ -1,0 +1,106 @@
+"""The stream runs ahead in the layers' real order, in bounded memory, with every wait that CUDA needs."""
+
+import random
+
+import pytest
+import torch
+
+from comfyui_stagehand.placement.runtime.arena import Arena
+from comfyui_stagehand.placement.runtime.order import LayerOrder
+from comfyui_stagehand.placement.runtime.stream import Stream
+from comfyui_stagehand.placement.runtime.transfer import CudaLink
+from comfyui_stagehand.placement.units import MIB
+from jobs import DISK, Job, bytes_read, staged_models
+from testbed import models
+
+
+@pytest.mark.cpu_only
+def test_the_order_is_learned_from_the_first_block():
+    order = LayerOrder([f"blocks.{index}.{name}" for index in range(3) for name in "abc"])
+    for name in ("blocks.0.c", "blocks.0.a", "blocks.0.b", "blocks.1.c"):
+        order.ran(name)
+    assert list(order.after("blocks.1.c"))[:5] == [
+        "blocks.1.a",
+        "blocks.1.b",
+        "blocks.2.c",
+        "blocks.2.a",
+        "blocks.2.b",
+    ]
+
+
+@pytest.mark.cpu_only
+def test_the_order_wraps_into_the_next_step():
+    order = LayerOrder(["a", "b", "c"])
+    for name in "cabc":
+        order.ran(name)
+    assert list(order.after("b")) == ["c", "a"]
+
+
+@pytest.mark.cpu_only
+def test_arena_ranges_never_overlap():
+    rng, arena, taken, granted = random.Random(0), Arena(64 * 512), {}, 0
+    for _ in range(3000):
+        size = 512 * rng.randint(1, 30)
+        if (start := arena.take(size)) is None:
+            assert taken, "an empty arena has room for anything up to its size"
+            arena.give_back(victim := rng.choice(list(taken)))
+            del taken[victim]
+        else:
+            assert start + size <= arena.size_bytes
+            assert all(start + size <= a or b <= start for a, b in taken.items())
+            taken[start], granted = start + size, granted + 1
+    assert granted > 1000
+
+
+@pytest.fixture
+def misses(monkeypatch):
+    """The layers that were not on their way when they were needed."""
+    names, demand = [], Stream._demand
+    monkeypatch.setattr(
+        Stream, "_demand", lambda self, name, fence: names.append(name) or demand(self, name, fence)
+    )
+    return names
+
+
+def test_layers_are_on_their_way_before_they_are_needed(comfy, misses, models_dir):
+    missed_so_far = []
+    comfy.run(
+        *Job("wan", DISK, models.WAN_MEDIUM)
+        .each_step(lambda: missed_so_far.append(len(misses)))
+        .latent(steps=3)
+    )
+    assert sum(layer.borrows for layer in staged_models(models.WAN_MEDIUM)[0].layers) > 360
+    assert 0 < missed_so_far[1] < 10  # the first pass, with nothing learned
+    assert len(misses) - missed_so_far[1] <= 1  # the jump back to the first layer
+    assert bytes_read() < 3.3 * models.model_path(models_dir, models.WAN_MEDIUM).stat().st_size
+
+
+@pytest.mark.cpu_only
+def test_the_buffers_are_smaller_than_one_flux_block(comfy):
+    sizes = []
+    job = Job("flux", DISK)
+    job.each_step(lambda: sizes.append(staged_models(models.FLUX)[0].plan.arena_bytes))
+    comfy.run(*job.latent(steps=1))
+    assert 2 * 108 * MIB < sizes[0] < 648 * MIB / 2  # two of its largest layers, and half a block
+
+
+def skip_compute_wait(monkeypatch):
+    monkeypatch.setattr(CudaLink, "wait", lambda self, filled: None)
+
+
+def skip_fence(monkeypatch):
+    monkeypatch.setattr(CudaLink, "fence", lambda self: torch.cuda.Event())
+
+
+def skip_slot_wait(monkeypatch):
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda self: None)
+
+
+@pytest.mark.parametrize("plant", [skip_compute_wait, skip_fence, skip_slot_wait])
+def test_the_checker_catches_each_missing_wait(comfy, machine, monkeypatch, plant):
+    comfy.run(*Job("wan", DISK).latent(seed=1))
+    assert machine.races == []
+    plant(monkeypatch)
+    comfy.run(*Job("wan", DISK).latent(seed=2))
+    assert machine.races
+    machine.races.clear()
