@@ -1,11 +1,15 @@
 """Which file gives which output, with only headers read."""
 
 import shutil
+from pathlib import Path
 
 import comfy.sd
 import comfy.supported_models
 import pytest
+import safetensors.torch
+import sentencepiece
 import torch
+from huggingface_hub import hf_hub_download
 
 from comfyui_stagehand.placement.comfyui.detection import clip_type_for
 from comfyui_stagehand.placement.comfyui.files import file_names
@@ -119,6 +123,23 @@ def test_the_role_comes_from_the_header_and_not_the_folder(comfy):
 def test_auto_clip_type_follows_the_diffusion_model(family, clip_type):
     model_config = object.__new__(getattr(comfy.supported_models, family))
     assert clip_type_for("auto", [], model_config) is comfy.sd.CLIPType[clip_type]
+
+
+@pytest.mark.cpu_only
+def test_a_text_encoder_with_its_tokenizer_inside(comfy):
+    pieces = Path(hf_hub_download("google-t5/t5-base", "spiece.model")).read_bytes()
+    tensors = {
+        "spiece_model": torch.frombuffer(bytearray(pieces), dtype=torch.uint8),
+        "encoder.block.23.layer.1.DenseReluDense.wi_1.weight": torch.zeros(
+            10240, 4096, dtype=torch.float8_e4m3fn
+        ),
+    }
+    safetensors.torch.save_file(tensors, comfy.scratch("text_encoders", "umt5.safetensors"))
+    graph = Graph()
+    tokens = comfy.run(graph, add_loader(graph, ["umt5.safetensors"])[1]).tokenize("a red fox")
+    expected = sentencepiece.SentencePieceProcessor(model_proto=pieces).encode("a red fox")
+    assert [token for token, _ in tokens["umt5xxl"][0][: len(expected)]] == expected
+    assert bytes_read() < 2 * len(pieces)
 
 
 def test_a_file_replaced_between_runs_is_loaded_anew(comfy):

@@ -29,6 +29,12 @@ def assembled(w):
     return whole
 
 
+def interleaved(w):
+    whole = torch.empty_like(w)
+    whole[:2], whole[2:] = w[2:], w[:2]
+    return whole
+
+
 def edited_after_a_copy(w):
     before = w.clone()
     w.t()[1:3].add_(1)
@@ -50,6 +56,7 @@ WHAT_LOADERS_DO = [
     lambda w: w.view(torch.int32),
     lambda w: torch.nn.functional.pad(w, (0, 2)),
     assembled,
+    interleaved,
     edited_after_a_copy,
     loaded_into_a_module,
 ]
@@ -91,6 +98,21 @@ DIRECT_USES = [
 def test_any_use_gives_the_real_tensors_result(file, operation, inference):
     with torch.inference_mode(inference), torch.no_grad():
         assert torch.equal(operation(placeholders(file)["weight"]), operation(VALUES.clone()))
+
+
+def test_a_loader_can_read_a_blob_by_value(file):
+    with deferring():
+        weight = placeholders(file)["weight"]
+        found = weight.numpy().tobytes(), weight.tolist(), weight[1, 1].item(), bool(weight.std() > 0)
+    assert found == (VALUES.numpy().tobytes(), VALUES.tolist(), 1.0, True)
+
+
+def test_a_table_filled_entry_by_entry_can_be_read():
+    with deferring():
+        table = torch.empty(1500)
+        for index in range(1500):
+            table[index] = index
+    assert table.tolist() == list(range(1500))
 
 
 def test_a_weight_that_the_file_lacks_is_zeros_and_not_noise():

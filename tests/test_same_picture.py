@@ -1,6 +1,9 @@
 """Where the weights wait never changes the result: it is stock's, bit for bit."""
 
+import json
+
 import pytest
+import safetensors.torch
 
 from jobs import DISK, FAMILIES, PLACEMENTS, RESIDENT, STOCK, Job, add_loader, vram
 from testbed import models
@@ -73,6 +76,26 @@ def test_s1_fp8_agrees_wherever_it_waits(comfy, lora, file, dtypes, weight_dtype
     expected = comfy.reference(*Job("wan", STOCK, file, weight_dtype=weight_dtype).with_lora(lora).latent())
     with vram_mode():
         assert comfy.digest(*Job("wan", settings, file).with_lora(lora).latent()) == expected
+
+
+@every_placement
+@pytest.mark.parametrize("lora", [False, True], ids=["base", "lora"])
+def test_a_mixed_precision_file_agrees_wherever_it_waits(comfy, models_dir, lora, settings, vram_mode):
+    scaled = safetensors.torch.load(models.model_path(models_dir, models.WAN_FP8_SCALED).read_bytes())
+    del scaled["scaled_fp8"]
+    layers = {
+        name.removesuffix(".scale_weight"): {"format": "float8_e4m3fn"}
+        for name in scaled
+        if name.endswith(".scale_weight")
+    }
+    safetensors.torch.save_file(
+        {name.replace("scale_weight", "weight_scale"): tensor for name, tensor in scaled.items()},
+        comfy.scratch("diffusion_models", "mixed.safetensors"),
+        {"_quantization_metadata": json.dumps({"format_version": "1.0", "layers": layers})},
+    )
+    expected = comfy.reference(*Job("wan", STOCK, "mixed.safetensors").with_lora(lora).latent())
+    with vram_mode():
+        assert comfy.digest(*Job("wan", settings, "mixed.safetensors").with_lora(lora).latent()) == expected
 
 
 @every_placement

@@ -130,7 +130,7 @@ def test_fp8_halves_what_is_held(comfy, models_dir):
         ("cpu disk disk cuda", None, (0, 0, 0), (0, 0, 1)),
         ("disk disk disk cuda", None, (0, 0, 0), (0, 0, 0)),
         ("second second disk cuda", None, (0, 1, 0), (0, 1, 0)),
-        ("cuda second second second", None, (0, 1, 0), (1, 0, 0)),
+        ("cuda second second second", None, (1, 1, 0), (1, 0, 0)),
         ("disk cpu cuda cuda", {"vram_gb": 1.0}, (0.45, 0, 0.55), (0, 0, 0)),
         ("auto auto auto auto", None, (1, 0, 0), (1, 0, 0)),
     ],

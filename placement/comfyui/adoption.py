@@ -43,6 +43,7 @@ def adopt(
     by_file = {part.file.weights: _Adopter(part, model_dtype) for part in parts}
     layers = []
     for name, module in model.named_modules():
+        _realise_tables(module)
         deferred = [each for each in own_tensors(module) if isinstance(leaves(each[2])[0], Placeholder)]
         if deferred:
             files = (leaves(tensor)[0].source.file for _, _, tensor in deferred)
@@ -52,6 +53,15 @@ def adopt(
     for adopter in by_file.values():
         adopter.finish()
     return Residency(layers, list(by_file), parts[0].device, limit, LEDGER)
+
+
+def _realise_tables(module: torch.nn.Module) -> None:
+    """What a constructor computed, such as a noise schedule, is no weight, and must not be rounded."""
+    tables: tuple[dict[str, Any], ...] = (module._buffers, vars(module))
+    for table in tables:
+        for name, value in table.items():
+            if isinstance(value, Placeholder) and value.source.file is None:
+                table[name] = value.read(CPU)
 
 
 class _Adopter:

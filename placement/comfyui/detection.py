@@ -75,9 +75,11 @@ def clip_type_for(name: str, encoders: Sequence[ModelFile], model_config: Any) -
         if name not in CLIP_TYPES:
             raise StagehandError(f"clip_type is {name!r}. Use auto or one of {', '.join(CLIP_TYPES)}.")
         return CLIP_TYPES[name]
+    kinds = [_text_encoder_kind(each.weights) or "" for each in encoders]
+    if len(kinds) == 2 and "JINA_CLIP_2" in kinds:
+        return comfy.sd.CLIPType.NEWBIE  # whose diffusion model is a plain Lumina2 to ComfyUI
     if model_config is not None:
         return _named_after(model_config)
-    kinds = [_text_encoder_kind(each.weights) or "" for each in encoders]
     if kinds == ["T5_XXL"] and "spiece_model" in encoders[0].weights.header.entries:
         return comfy.sd.CLIPType.WAN
     # ComfyUI settles these by the files alone, unless the type says otherwise.
@@ -92,19 +94,15 @@ def clip_type_for(name: str, encoders: Sequence[ModelFile], model_config: Any) -
 def _named_after(model_config: Any) -> Any:
     """ComfyUI names each CLIP type after a model class or one of its bases. Others take the default."""
     for base in type(model_config).__mro__:
-        family = base.__name__.lower().replace("_", "")
-        found = [
-            (family.startswith(key), len(key), name)
-            for name in CLIP_TYPES
-            if (key := name.replace("_", "")) in family
-        ]
-        if found:
-            return CLIP_TYPES[max(found)[2]]
+        for word in re.finditer("[A-Z]", base.__name__):
+            rest = base.__name__[word.start() :].lower().replace("_", "")
+            if found := [name for name in CLIP_TYPES if rest.startswith(name.replace("_", ""))]:
+                return CLIP_TYPES[max(found, key=len)]
     return comfy.sd.CLIPType.STABLE_DIFFUSION
 
 
 def _text_encoder_kind(weights: WeightFile) -> str | None:
-    if "transformer.resblocks.0.ln_1.weight" in weights.header.entries:
+    if {"transformer.resblocks.0.ln_1.weight", "token_embedding.weight"} <= weights.header.entries.keys():
         return "CLIP"  # in OpenCLIP's naming, which ComfyUI converts before it detects
     kind = comfy.sd.detect_te_model(placeholders(weights))
     return None if kind is None else str(kind.name)

@@ -27,8 +27,8 @@ def patch_merge(patcher: ModelPatcher, key: str) -> Merge:
     def merge(slot: Slot, weight: torch.Tensor) -> torch.Tensor:
         if (patcher := owner()) is None:
             return weight
-        with _in_place_of(slot, weight, patcher.backup, key):
-            ModelPatcher.patch_weight_to_device(patcher, key, device_to=slot.device)
+        with _in_place_of(slot, weight, patcher.backup, key), _arriving_on(slot.device) as device:
+            ModelPatcher.patch_weight_to_device(patcher, key, device_to=device)
             merged: torch.Tensor = slot.table[slot.name]
             return merged
 
@@ -82,6 +82,17 @@ def resizes(patches: list[Any]) -> bool:
         if padded:
             return True
     return False
+
+
+@contextmanager
+def _arriving_on(device: torch.device) -> Iterator[torch.device]:
+    """Stock merges a weight on its way to the card, and unpacks a quantised one in another dtype if it is
+    there already. A card named without its index is never the one that a weight is on."""
+    if device.type != "cuda":
+        yield device
+        return
+    with torch.cuda.device(device):
+        yield torch.device("cuda")
 
 
 @contextmanager

@@ -193,7 +193,7 @@ class Slot:
             names, context = built.__tensor_flatten__()
             inner = dict(zip(names, tensors, strict=True))
             packed: torch.Tensor = built.__tensor_unflatten__(inner, context, built.shape, built.stride())
-            packed._is_param = is_parameter  # type: ignore[attr-defined]  # Parameter() would copy the scales
+            packed._is_param = is_parameter  # Parameter() would copy the scales
             return packed
         if not is_parameter:
             return tensors[0]

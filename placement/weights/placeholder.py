@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ..devices.host import CPU
-from .source import Derived, Held, Source, cast
+from .source import Derived, Held, Source, Zeros, cast
 
 aten = torch.ops.aten
 View = Callable[[torch.Tensor], torch.Tensor]
@@ -77,7 +77,8 @@ class Placeholder(torch.Tensor):
         return Derived(self, lambda: _through(views, root.read()), [root]) if views else root
 
     def read(self, device: torch.device | None = None) -> torch.Tensor:
-        return _through(self.views, self.cell.read(device or self.device))
+        with torch._C.DisableTorchFunction():  # or `deferring` would put off the read's own buffer
+            return _through(self.views, self.cell.read(device or self.device))
 
     def alias(self, like: torch.Tensor, *views: View, device: torch.device | None = None) -> Placeholder:
         # torch ties a view's version counter to its base, so both must be inference tensors or neither.
@@ -95,7 +96,7 @@ class Placeholder(torch.Tensor):
             return self if device == self.device else self.alias(self, device=device)
         return super().to(*args, **kwargs)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         return self.detach()
 
@@ -135,7 +136,7 @@ class Placeholder(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.__deepcopy__({}).__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         return f"Placeholder({tuple(self.shape)}, {self.dtype}, {self.device})"
 
 
@@ -148,6 +149,9 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return first.alias(first)
         if func is aten.is_pinned.default:
             return False
+        if func is aten.empty_like.default and DEFERRING.get():
+            zeros = Zeros(first.shape, kwargs.get("dtype") or first.dtype)
+            return Placeholder(Cell(zeros), kwargs.get("device") or first.device)
         if func.overloadpacket in _NEEDS_NO_VALUES:
             shell = torch.empty((), dtype=first.dtype, device=CPU).expand(first.shape)
             return func(shell, *args[1:], **{**kwargs, "device": kwargs.get("device") or first.device})
@@ -236,7 +240,10 @@ def _write(func: Any, target: Placeholder, args: Any, kwargs: dict[str, Any]) ->
         func(*call_args, **call_kwargs)
         return root
 
-    target.cell.write(Derived(before, compute, [*inputs, before]) if DEFERRING.get() else Held(compute()))
+    # A table that a constructor fills entry by entry would become a chain too long to read.
+    inputs.append(before)
+    later = DEFERRING.get() and (not views or any(each.file for each in inputs))
+    target.cell.write(Derived(before, compute, inputs) if later else Held(compute()))
     return target
 
 
