@@ -7,7 +7,9 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 
+import virtual_gpu
 from testbed import comfyui
 
 CARD_BYTES = [16 << 30, 8 << 30]
@@ -18,6 +20,7 @@ COMFY = pytest.StashKey()
 
 def pytest_addoption(parser):
     parser.addoption("--machine", choices=["cpu", "gpu"], default="cpu", help="ComfyUI's device")
+    parser.addoption("--dynamic-vram", action="store_true", help="set that switch of newer ComfyUI versions")
 
 
 def pytest_configure(config):
@@ -28,18 +31,16 @@ def pytest_configure(config):
     flags = ["--cpu"]
     config.stash[CARDS] = None
     if config.option.machine == "gpu":
-        import torch
-
         if torch.version.cuda is None:
             pytest.exit("Virtual GPUs need a CUDA build of torch.", pytest.ExitCode.NO_TESTS_COLLECTED)
-        import virtual_gpu
-
         config.stash[CARDS], flags = virtual_gpu.install(CARD_BYTES), virtual_gpu.COMFY_FLAGS
     comfyui.import_comfyui(comfyui.locate(), [*flags, "--base-directory", str(base_dir)])
 
     from harness import Comfy
 
     config.stash[COMFY] = Comfy(base_dir, MODELS_DIR)
+    if config.option.dynamic_vram and not virtual_gpu.has_dynamic_vram():
+        raise pytest.UsageError("This ComfyUI has no dynamic VRAM. Set COMFYUI_PATH to a newer one.")
 
 
 def pytest_report_header(config):
@@ -91,17 +92,6 @@ def machine(cards):
 def comfy(request, cards, models_dir):
     """ComfyUI with an empty cache and nothing loaded."""
     comfy = request.config.stash[COMFY]
-    yield comfy
-    comfy.reset()
-
-
-@pytest.fixture(params=["static_vram", "dynamic_vram"])
-def vram_mode(request):
-    """A context manager for the staged run. The stock reference always runs with fully loaded models."""
-    import virtual_gpu
-
-    if request.param == "static_vram":
-        return contextlib.nullcontext
-    if not virtual_gpu.has_dynamic_vram():
-        pytest.skip("this ComfyUI has no dynamic VRAM")
-    return virtual_gpu.dynamic_vram
+    with virtual_gpu.dynamic_vram() if request.config.option.dynamic_vram else contextlib.nullcontext():
+        yield comfy
+        comfy.reset()

@@ -1,6 +1,7 @@
 """ComfyUI's own server object, queue and executor, driven from the test's thread."""
 
 import asyncio
+import contextlib
 import copy
 import gc
 import importlib.util
@@ -10,9 +11,11 @@ import sys
 import uuid
 
 import comfy.model_management
+import comfy.model_patcher
 import execution
 import folder_paths
 import nodes
+import pytest
 import server
 import torch
 
@@ -20,6 +23,7 @@ from testbed import testbed_nodes
 from testbed.comfyui import ROOT
 from testbed.graphs import Node
 from testbed.server import MODEL_FOLDERS
+from virtual_gpu import has_dynamic_vram
 
 PACK = "comfyui_stagehand"
 
@@ -65,6 +69,17 @@ _numbers = itertools.count()
 def call(graph, value, function, node_type="TestCall", **after):
     Call.functions[number := next(_numbers)] = function
     return graph.add(node_type, value=value, function=number, **after)
+
+
+@contextlib.contextmanager
+def stock_loaders_load_fully(graph):
+    """The reference is stock with fully loaded models, so a graph that has any runs without dynamic VRAM."""
+    with pytest.MonkeyPatch.context() as patches:
+        used = {node["class_type"] for node in graph.prompt.values()}
+        if has_dynamic_vram() and used & {"UNETLoader", "CheckpointLoaderSimple", "CLIPLoader", "VAELoader"}:
+            patches.setattr("comfy.memory_management.aimdo_enabled", False)
+            patches.setattr("comfy.model_patcher.CoreModelPatcher", comfy.model_patcher.ModelPatcher)
+        yield
 
 
 def attributes():
@@ -140,7 +155,8 @@ class Comfy:
         queue.put((0, prompt_id, graph.prompt, {}, outputs, {}))
         _, item = queue.get()
         try:
-            self._executor.execute(graph.prompt, prompt_id, {}, outputs)
+            with stock_loaders_load_fully(graph):
+                self._executor.execute(graph.prompt, prompt_id, {}, outputs)
         finally:
             queue.task_done(item, {}, None)
         self._loop.run_until_complete(asyncio.sleep(0))

@@ -146,7 +146,7 @@ def test_text_encoders_of_one_clip_on_two_devices(comfy, machine):
 
 @pytest.mark.cpu_only
 def test_a_text_encoder_that_needs_a_clip_type(comfy):
-    shapes = {"encoder.block.23.layer.1.DenseReluDense.wi_1.weight": ((10240, 1), torch.float16)}
+    shapes = {"encoder.block.23.layer.1.DenseReluDense.wi_1.weight": ((10240, 4096), torch.float8_e4m3fn)}
     write_safetensors(comfy.scratch("text_encoders", "t5.safetensors"), shapes, 0)
     assert "Set clip_type" in loader_message(comfy, ["t5.safetensors"])
 
@@ -315,6 +315,20 @@ def test_after_a_fault_inside_a_layer_the_next_run_is_right(comfy, victim, setti
     if staged_nodes and settings is DISK:
         assert held_bytes() == {}
     assert comfy.digest(*job.picture()) == expected
+
+
+def test_after_a_cancel_inside_a_stock_text_encode_nothing_is_bound(comfy):
+    def plant(clip):
+        clip.cond_stage_model.clip_l.transformer.text_model.encoder.layers[
+            1
+        ].mlp.fc1.register_forward_pre_hook(cancel)
+        return clip
+
+    graph = Graph()
+    clip = call(graph, add_loader(graph, [models.CLIP_L], DISK)[1], plant)
+    clip = graph.add("CLIPSetLastLayer", clip=clip, stop_at_clip_layer=-2)  # a clone
+    assert failure(comfy, graph, graph.add("CLIPTextEncode", clip=clip, text="a fox")).cancelled
+    assert_nothing_is_bound()
 
 
 def test_a_cancel_stops_the_reading_of_weights(comfy, models_dir):

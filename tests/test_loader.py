@@ -21,17 +21,23 @@ from testbed import models
 from testbed.graphs import Graph
 
 
+def test_the_dynamic_vram_switch_reaches_the_loader(comfy, request):
+    graph = Graph()
+    model = comfy.run(graph, add_loader(graph, [models.WAN])).model.diffusion_model
+    # Only the layers that dynamic VRAM builds have this attribute.
+    assert hasattr(model.head.head, "comfy_need_lazy_init_bias") == request.config.option.dynamic_vram
+
+
 def titles(*outputs):
     return [getattr(output, "patcher", output).residency.title for output in outputs]
 
 
-def test_the_loader_reads_only_headers(comfy, cards, vram_mode):
+def test_the_loader_reads_only_headers(comfy, cards):
     graph = Graph()
     loaders = [
         add_loader(graph, files, vram("cuda cuda cuda cuda")) for files in ([models.SD15], [models.FLUX])
     ]
-    with vram_mode():
-        assert [type(model) for model in comfy.run(graph, *loaders)] == [StagedPatcher] * 2
+    assert [type(model) for model in comfy.run(graph, *loaders)] == [StagedPatcher] * 2
     assert len(staged_models()) == 4 and held_bytes() == {}
     assert bytes_read() < KIB
 

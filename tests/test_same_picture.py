@@ -15,10 +15,9 @@ every_placement = pytest.mark.parametrize("settings", PLACEMENTS.values(), ids=P
 @every_placement
 @pytest.mark.parametrize("lora", [False, True], ids=["base", "lora"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_picture_equals_stock(comfy, family, lora, settings, vram_mode):
+def test_picture_equals_stock(comfy, family, lora, settings):
     expected = comfy.reference(*Job(family, STOCK).with_lora(lora).picture())
-    with vram_mode():
-        assert comfy.digest(*Job(family, settings).with_lora(lora).picture()) == expected
+    assert comfy.digest(*Job(family, settings).with_lora(lora).picture()) == expected
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -45,7 +44,7 @@ def t5_base():
 
 
 @every_placement
-def test_trained_t5_equals_stock(comfy, t5_base, settings, vram_mode):
+def test_trained_t5_equals_stock(comfy, t5_base, settings):
     text = "Rain on a tin roof, with distant thunder"
     stock, staged = Graph(), Graph()
     clip = stock.add("CLIPLoader", clip_name=t5_base, type="stable_audio")
@@ -53,8 +52,7 @@ def test_trained_t5_equals_stock(comfy, t5_base, settings, vram_mode):
     encoded = staged.add(
         "StagehandTextEncode", clip=add_loader(staged, [t5_base], settings)[1], positive=text
     )
-    with vram_mode():
-        assert comfy.digest(staged, encoded) == expected
+    assert comfy.digest(staged, encoded) == expected
 
 
 @every_placement
@@ -69,18 +67,17 @@ def test_trained_t5_equals_stock(comfy, t5_base, settings, vram_mode):
     ids=["fp8_file", "scaled_fp8_file", "to_e4m3fn", "to_e5m2"],
 )
 @pytest.mark.parametrize("lora", [False, True], ids=["base", "lora"])
-def test_s1_fp8_agrees_wherever_it_waits(comfy, lora, file, dtypes, weight_dtype, settings, vram_mode):
+def test_s1_fp8_agrees_wherever_it_waits(comfy, lora, file, dtypes, weight_dtype, settings):
     if weight_dtype != "default":
         # A stage on disk has the file's dtype, so the fp8 goes on a stage that can hold it.
         settings = {**settings, "offload_device": "cpu", "offload_dtype": dtypes}
     expected = comfy.reference(*Job("wan", STOCK, file, weight_dtype=weight_dtype).with_lora(lora).latent())
-    with vram_mode():
-        assert comfy.digest(*Job("wan", settings, file).with_lora(lora).latent()) == expected
+    assert comfy.digest(*Job("wan", settings, file).with_lora(lora).latent()) == expected
 
 
 @every_placement
 @pytest.mark.parametrize("lora", [False, True], ids=["base", "lora"])
-def test_a_mixed_precision_file_agrees_wherever_it_waits(comfy, models_dir, lora, settings, vram_mode):
+def test_a_mixed_precision_file_agrees_wherever_it_waits(comfy, models_dir, lora, settings):
     scaled = safetensors.torch.load(models.model_path(models_dir, models.WAN_FP8_SCALED).read_bytes())
     del scaled["scaled_fp8"]
     layers = {
@@ -94,8 +91,7 @@ def test_a_mixed_precision_file_agrees_wherever_it_waits(comfy, models_dir, lora
         {"_quantization_metadata": json.dumps({"format_version": "1.0", "layers": layers})},
     )
     expected = comfy.reference(*Job("wan", STOCK, "mixed.safetensors").with_lora(lora).latent())
-    with vram_mode():
-        assert comfy.digest(*Job("wan", settings, "mixed.safetensors").with_lora(lora).latent()) == expected
+    assert comfy.digest(*Job("wan", settings, "mixed.safetensors").with_lora(lora).latent()) == expected
 
 
 @every_placement

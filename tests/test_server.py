@@ -14,15 +14,15 @@ from testbed.server import ComfyServer
 
 @pytest.fixture(scope="module")
 def server(request, tmp_path_factory, models_dir):
-    """Where ComfyUI has dynamic VRAM the GPU pass turns it on, as it is for most users."""
     flags, launcher = ["--preview-method", "latent2rgb"], None
     if request.config.option.machine == "cpu":
         flags.append("--cpu")
     else:
-        dynamic = ["--dynamic-vram"] * virtual_gpu.has_dynamic_vram()
+        dynamic = ["--dynamic-vram"] * request.config.option.dynamic_vram
         script = Path(virtual_gpu.__file__).with_name("serve.py")
         launcher = [script, "--cards-mb", "8192", *dynamic, "--comfyui", comfyui.locate(), "--"]
     with ComfyServer(tmp_path_factory.mktemp("server"), flags, launcher, models_dir) as server:
+        assert ("DynamicVRAM support detected" in server.log) == ("--dynamic-vram" in (launcher or ()))
         yield server
     assert "STREAM RACE" not in server.log
 

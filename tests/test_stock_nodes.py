@@ -23,10 +23,9 @@ def same_as_stock(comfy, build, settings):
     return expected
 
 
-def test_ksampler_text_encode_and_vae_decode(comfy, vram_mode):
+def test_ksampler_text_encode_and_vae_decode(comfy):
     expected = comfy.reference(*Job("sd15", STOCK).with_lora().picture())
-    with vram_mode():
-        assert comfy.digest(*Job("sd15", DISK, staged_nodes=False).with_lora().picture()) == expected
+    assert comfy.digest(*Job("sd15", DISK, staged_nodes=False).with_lora().picture()) == expected
 
 
 def test_staged_nodes_take_stock_models(comfy):
@@ -143,7 +142,7 @@ def test_a_vae_pass_can_move_to_another_card(comfy, machine):
     machine.cards[1].reset_peak()
     decoded = job.graph.add("StagehandVAEDecode", samples=latent, vae=job.vae, device=machine.cards[1].uuid)
     assert comfy.digest(job.graph, latent, decoded) == expected
-    assert set(held_bytes(models.WAN_VAE)) == {"cuda:1"} and machine.cards[1].peak > 0
+    assert "cuda:1" not in held_bytes() and machine.cards[1].peak > machine.cards[1].used
     assert (
         comfy.digest(job.graph, latent, job.graph.add("VAEDecode", samples=latent, vae=job.vae)) == expected
     )
@@ -323,12 +322,21 @@ def assign_data(layer):
     layer.weight.data = layer.weight.data * 2
 
 
+def assign_and_restore(layer):
+    original = layer.weight.data
+    layer.weight.data = torch.zeros_like(original)
+    layer.weight.data = original
+    layer.bias.data = layer.bias.data.flip(0)
+
+
 def replace_parameter(layer):
     layer.weight = torch.nn.Parameter(layer.weight.flip(0), requires_grad=False)
 
 
 @both_ends
-@pytest.mark.parametrize("edit", [scale_in_place, write_through_a_view, assign_data, replace_parameter])
+@pytest.mark.parametrize(
+    "edit", [scale_in_place, write_through_a_view, assign_data, assign_and_restore, replace_parameter]
+)
 def test_a_weight_edited_by_another_node_is_kept(comfy, settings, edit):
     def build(settings):
         job = Job("wan", settings)

@@ -70,7 +70,7 @@ class StagedPatcher(ModelPatcher):
                 self._load(device_to, extra_memory)
             except BaseException:
                 self.residency.offload(refill=False)
-                self.unpatch_model()
+                self.detach()  # it will not be on ComfyUI's list, so nothing may stay on the card
                 raise
         return self.loaded_size() - before
 

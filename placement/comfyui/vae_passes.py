@@ -10,6 +10,7 @@ from ..config import parse_device
 from ..devices.cards import find_device
 from ..errors import StagehandError
 from .compat import call_stock
+from .memory import unload_only
 from .patcher import residency_of
 from .stages import on_cpu, stage
 
@@ -26,13 +27,18 @@ def run_pass(
     """`stock_node` is VAEDecode or VAEEncode, and `title` names the staged node in errors."""
     if tiling not in TILINGS:
         raise StagehandError(f"{title}: tiling is {tiling!r}. Use one of {', '.join(TILINGS)}.")
-    vae = _on_device(vae, device, title)
+    home, vae = getattr(vae, "patcher", None), _on_device(vae, device, title)
+    patcher = getattr(vae, "patcher", None)
     if tiling == "never":
         vae = _untiled(vae, title)
     elif tiling == "always":
         stock_node, inputs = f"{stock_node}Tiled", {**inputs, **_STOCK_TILES}
-    with stage(getattr(vae, "patcher", None)):
-        result: tuple[Any, ...] = on_cpu(call_stock(stock_node, vae=vae, **inputs))
+    try:
+        with stage(patcher):
+            result: tuple[Any, ...] = on_cpu(call_stock(stock_node, vae=vae, **inputs))
+    finally:
+        if patcher is not home:  # ComfyUI would go on listing the VAE under the borrowed device
+            unload_only(patcher, vae.device)
     return result
 
 

@@ -141,7 +141,7 @@ class Residency:
         trouble = "There is no room for all of it." if min(unused.values(), default=0) < 0 else None
         try:
             self._move(holders)
-        except (StagehandError, torch.OutOfMemoryError) as error:
+        except (StagehandError, torch.cuda.OutOfMemoryError) as error:
             trouble = str(error)
             self._move(holders, fill=False)
         if trouble:

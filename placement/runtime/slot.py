@@ -40,13 +40,25 @@ class Weight(Cell):
         self._slot = weakref.ref(slot)
 
     def read(self, device: torch.device) -> torch.Tensor:
-        slot = self._slot()
+        slot = self._owner()
         return super().read(device) if slot is None else slot.read(slot.weights.index(self), device)
 
     def write(self, source: Source) -> None:
         self.source = self.held = source
-        if slot := self._slot():
-            slot.forget()
+        if slot := self._owner():
+            slot.edited()
+
+    def replaced_by(self, source: Source) -> Cell:
+        slot = self._owner()
+        if slot is None:
+            return Cell(source)
+        slot.weights[slot.weights.index(self)] = successor = Weight(slot, source, source.dtype)
+        slot.edited()
+        return successor
+
+    def _owner(self) -> Slot | None:
+        slot = self._slot()
+        return slot if slot and self in slot.weights else None
 
 
 class Slot:
@@ -120,9 +132,10 @@ class Slot:
         if device == self.device:
             self.merged = None
 
-    def forget(self) -> None:
+    def edited(self) -> None:
         self.copies.clear()
         self.merged = None
+        self._make_resting()
 
     def set_patch(self, patch: Patch | None) -> None:
         if not (patch and self.patch and patch.token == self.patch.token):

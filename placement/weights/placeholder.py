@@ -46,6 +46,10 @@ class Cell:
     def write(self, source: Source) -> None:
         self.source = source
 
+    def replaced_by(self, source: Source) -> Cell:
+        """For `parameter.data = ...`, after which views taken earlier keep the old values."""
+        return Cell(source)
+
 
 class Placeholder(torch.Tensor):
     cell: Cell
@@ -102,10 +106,12 @@ class Placeholder(torch.Tensor):
 
     @data.setter
     def data(self, new: torch.Tensor) -> None:
-        if not isinstance(new, Placeholder):
-            if not self.views and (new.shape, new.dtype) == (self.shape, self.dtype):
-                self.cell.write(Held(new.detach().cpu().contiguous()))
-                return
+        if isinstance(new, Placeholder) and new.cell is self.cell:
+            pass  # the same weight on another device
+        elif isinstance(self, torch.nn.Parameter) and (new.shape, new.dtype) == (self.shape, self.dtype):
+            source = new.source if isinstance(new, Placeholder) else Held(new.detach().cpu())
+            new = Placeholder(self.cell.replaced_by(source), self.device, new)
+        elif not isinstance(new, Placeholder):
             new = Placeholder(Cell(Held(new.detach())), new.device, new)
         with torch.inference_mode(self.is_inference()):
             torch._C.TensorBase.data.__set__(self, Placeholder(new.cell, new.device, new))  # type: ignore[attr-defined]
