@@ -75,8 +75,10 @@ def call(graph, value, function, node_type="TestCall", **after):
 def stock_loaders_load_fully(graph):
     """The reference is stock with fully loaded models, so a graph that has any runs without dynamic VRAM."""
     with pytest.MonkeyPatch.context() as patches:
-        used = {node["class_type"] for node in graph.prompt.values()}
-        if has_dynamic_vram() and used & {"UNETLoader", "CheckpointLoaderSimple", "CLIPLoader", "VAELoader"}:
+        loaders = {"UNETLoader", "CheckpointLoaderSimple", "CLIPLoader", "VAELoader"}
+        if comfy.model_management.cpu_mode():
+            loaders.add("ControlNetLoader")  # stock models cannot run on the CPU with the switch set
+        if has_dynamic_vram() and any(node["class_type"] in loaders for node in graph.prompt.values()):
             patches.setattr("comfy.memory_management.aimdo_enabled", False)
             patches.setattr("comfy.model_patcher.CoreModelPatcher", comfy.model_patcher.ModelPatcher)
         yield

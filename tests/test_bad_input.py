@@ -92,7 +92,7 @@ def test_an_onload_device_that_cannot_hold_its_share(comfy, cards):
     limit = {"vram_gb": 0.1, "ram_gb": 0.1}
     failed = failure(comfy, *Job("wan", RESIDENT, models.WAN_MEDIUM, limit).latent())
     where = "on cuda:0" if cards else "in RAM"
-    assert f"wan_medium.safetensors needs 297 MiB {where}, where 102 MiB can be had" in failed.message
+    assert f"wan_medium.safetensors needs 281 MiB {where}, where 102 MiB can be had" in failed.message
     assert "Set onload_device to" in failed.message
     assert bytes_read() < MIB
 
@@ -197,7 +197,10 @@ def test_a_format_that_is_not_safetensors(comfy):
 
 @pytest.mark.cpu_only
 def test_a_file_that_comfyui_cannot_build(comfy):
-    shapes = {"text_model.encoder.layers.0.mlp.fc1.weight": ((3, 3), torch.float16)}
+    shapes = {
+        "text_model.encoder.layers.0.mlp.fc1.weight": ((3072, 768), torch.float16),
+        "text_model.final_layer_norm.weight": ((3,), torch.float16),
+    }
     write_safetensors(comfy.scratch("text_encoders", "narrow.safetensors"), shapes, 0)
     message = loader_message(comfy, ["narrow.safetensors"])
     assert "cannot build a model from narrow.safetensors" in message and "size mismatch" in message

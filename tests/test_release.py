@@ -53,7 +53,7 @@ def fail():
 def test_r1_the_first_model_goes_before_the_second_is_read(
     comfy, cards, medium_bytes, settings, limit, staged_nodes
 ):
-    models.write_wan(comfy.scratch("diffusion_models", "second.safetensors"), 512, 2048, 36, seed=70)
+    models.write_wan(comfy.scratch("diffusion_models", "second.safetensors"), *models.MEDIUM_WAN, seed=70)
     comfy.run(*Job("wan", settings).latent())  # warms up the libraries
     job = medium(settings, limit=limit, staged_nodes=staged_nodes)
     conditioning = [
@@ -202,18 +202,22 @@ def test_r6_nothing_depends_on_mapping(comfy, settings, monkeypatch):
         attempts.append(args)
         raise OSError(errno.ENOMEM, "The paging file is too small for this operation to complete")
 
-    for name in ("mmap.mmap", "safetensors.safe_open", "torch.from_file", "torch.UntypedStorage.from_file"):
+    def refuse_files(descriptor, *args, real=mmap.mmap, **kwargs):
+        return (real if descriptor == -1 else refuse)(descriptor, *args, **kwargs)
+
+    for name in ("safetensors.safe_open", "torch.from_file", "torch.UntypedStorage.from_file"):
         monkeypatch.setattr(name, refuse)
+    monkeypatch.setattr("mmap.mmap", refuse_files)
     monkeypatch.setattr("comfyui_stagehand.placement.runtime.host_memory._Mapping", refuse)
     assert comfy.digest(*Job("wan", settings).picture()) == expected
-    assert attempts and mmap.mmap is refuse
+    assert attempts
 
 
 def test_streaming_takes_a_fraction_of_the_model(comfy, cards, medium_bytes):
     comfy.run(*Job("wan", DISK).latent())
     sizes = []
     before = resident_bytes(trim=True)
-    comfy.run(*medium(DISK).each_step(lambda: sizes.append(resident_bytes())).latent(steps=3))
+    comfy.run(*medium(DISK).each_step(lambda: sizes.append(resident_bytes(trim=True))).latent(steps=3))
     buffers = 128 * MIB if cards else 64 * MIB
     assert max(sizes) - before < buffers + 60 * MIB < medium_bytes
     assert held_bytes() == {}

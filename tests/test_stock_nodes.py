@@ -359,8 +359,7 @@ def test_moving_or_copying_the_module_directly(comfy):
         return model
 
     def duplicate(vae):
-        vae = copy.copy(vae)
-        vae.first_stage_model = copy.deepcopy(vae.first_stage_model)
+        vae.first_stage_model.decoder = copy.deepcopy(vae.first_stage_model.decoder)
         return vae
 
     job.model, job.vae = call(job.graph, job.model, move)[0], call(job.graph, job.vae, duplicate)[0]

@@ -69,10 +69,11 @@ def test_layers_are_on_their_way_before_they_are_needed(comfy, misses, models_di
         .each_step(lambda: missed_so_far.append(len(misses)))
         .latent(steps=3)
     )
-    assert sum(layer.borrows for layer in staged_models(models.WAN_MEDIUM)[0].layers) > 360
+    assert sum(layer.borrows for layer in staged_models(models.WAN_MEDIUM)[0].layers) > 80
     assert 0 < missed_so_far[1] < 10  # the first pass, with nothing learned
     assert len(misses) - missed_so_far[1] <= 1  # the jump back to the first layer
-    assert bytes_read() < 3.3 * models.model_path(models_dir, models.WAN_MEDIUM).stat().st_size
+    # Three passes, one arena read ahead for a fourth, and less than that on wrong guesses.
+    assert bytes_read() < 3 * models.model_path(models_dir, models.WAN_MEDIUM).stat().st_size + 2 * 64 * MIB
 
 
 @pytest.mark.cpu_only

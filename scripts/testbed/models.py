@@ -31,6 +31,7 @@ WAN_LORA = "wan_lora.safetensors"
 SD15_CONTROL = "sd15_control.safetensors"
 
 _SMALL_WAN = (128, 256, 2)  # dim, ffn_dim, layers
+MEDIUM_WAN = (1024, 4096, 8)
 
 
 def write_sd15(path: Path, seed: int = 0) -> None:
@@ -137,7 +138,7 @@ _SMALL_MODELS: dict[str, tuple[str, Callable[[Path], None]]] = {
     WAN_B: ("diffusion_models", lambda path: write_wan(path, *_SMALL_WAN, seed=4)),
     WAN_FP8: ("diffusion_models", lambda path: write_wan(path, *_SMALL_WAN, 5, torch.float8_e4m3fn)),
     WAN_FP8_SCALED: ("diffusion_models", lambda path: write_wan_fp8_scaled(path, *_SMALL_WAN, seed=6)),
-    WAN_MEDIUM: ("diffusion_models", lambda path: write_wan(path, 512, 2048, 36, seed=7)),
+    WAN_MEDIUM: ("diffusion_models", lambda path: write_wan(path, *MEDIUM_WAN, seed=7)),
     CLIP_L: ("text_encoders", partial(write_clip_l, seed=8)),
     FLUX_VAE: ("vae", partial(write_flux_vae, seed=9)),
     WAN_VAE: ("vae", partial(write_wan_vae, seed=10)),
