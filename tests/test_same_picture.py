@@ -105,6 +105,12 @@ def test_s1_bfloat16_computation_agrees_wherever_it_waits(comfy, settings, monke
     assert comfy.digest(*Job("wan", settings).with_lora().latent()) == expected
 
 
+@pytest.mark.cpu_only
+def test_the_channels_last_flag_is_followed(comfy, monkeypatch):
+    monkeypatch.setattr("comfy.cli_args.args.force_channels_last", True)
+    assert comfy.digest(*Job("sd15", STOCK).latent()) == comfy.digest(*Job("sd15", DISK).latent())
+
+
 def test_fp8_computation_is_stocks_fast_path(comfy, machine):
     machine.cards[0].capability = (8, 9)
     fast, plain = (

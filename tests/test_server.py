@@ -77,6 +77,12 @@ def test_free_returns_the_memory_of_a_model_under_stock_nodes(server, settings, 
     assert sha256(server, job.patched("ModelComputeDtype", dtype="default").latent()) == expected
 
 
+def test_the_editor_gets_every_node_and_the_model_list(server):
+    described = server.get("/object_info")
+    assert sum(name.startswith("Stagehand") for name in described) == 13
+    assert models.FLUX in described["StagehandModelConfig"]["input"]["required"]["file"][1]["options"]
+
+
 def test_an_error_names_its_node(server):
     prompt, _ = with_digest(*Job("wan", {**DISK, "computation_device": "disk"}).latent())
     error = server.run(prompt, check=False).error

@@ -6,6 +6,7 @@ import nodes
 import pytest
 import safetensors.torch
 import torch
+from comfy_api.torch_helpers import set_torch_compile_wrapper
 
 from harness import Failed, attributes, call
 from jobs import DISK, PLACEMENTS, RESIDENT, STOCK, Job, add_loader, bytes_read, held_bytes
@@ -364,6 +365,30 @@ def test_moving_or_copying_the_module_directly(comfy):
 
     job.model, job.vae = call(job.graph, job.model, move)[0], call(job.graph, job.vae, duplicate)[0]
     assert comfy.digest(*job.picture()) == expected
+
+
+@pytest.mark.cpu_only
+def test_a_compiled_model_streams(comfy):
+    def compiled(model):
+        model = model.clone()
+        set_torch_compile_wrapper(model=model, backend="eager")  # traces as any backend does
+        return model
+
+    expected = comfy.reference(*Job("wan", STOCK).with_lora().latent())
+    job = Job("wan", DISK).with_lora()
+    job.model = call(job.graph, job.model, compiled)[0]
+    assert comfy.digest(*job.latent()) == expected
+
+
+def test_a_bypass_lora(comfy):
+    if "LoraLoaderBypassModelOnly" not in nodes.NODE_CLASS_MAPPINGS:
+        pytest.skip("this ComfyUI has no bypass LoRAs")
+
+    def build(settings):
+        lora = {"lora_name": models.WAN_LORA, "strength_model": 1.0}
+        return Job("wan", settings).patched("LoraLoaderBypassModelOnly", **lora).latent()
+
+    assert same_as_stock(comfy, build, DISK) != comfy.digest(*Job("wan", DISK).latent())
 
 
 def test_stock_device_select_nodes(comfy, machine):

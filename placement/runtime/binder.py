@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -74,7 +75,7 @@ class Binder:
         for slot in layer.slots:
             slot.bind(slot.value(fetched.get(slot)))
 
-    def _leave(self, layer: Layer) -> None:
+    def _leave(self, layer: Layer, args: tuple[Any, ...]) -> None:
         self._depth[layer] = max(0, self._depth.get(layer, 0) - 1)
         if not self._depth[layer]:
             self.unbind(layer)
@@ -85,24 +86,29 @@ class Binder:
         module = layer.module()
         if module is None:
             return
-        owner = weakref.ref(self)
-
-        # A deep copy of the module inherits these hooks, but has real weights of its own.
-        def before(called: torch.nn.Module, args: tuple[Any, ...]) -> None:
-            if called is layer.module() and (binder := owner()):
-                with binder._outside_forward():
-                    binder._enter(layer, args)
-
-        def after(called: torch.nn.Module, args: tuple[Any, ...], output: Any) -> None:
-            if called is layer.module() and (binder := owner()):
-                with binder._outside_forward():
-                    binder._leave(layer)
-
+        # Weak, so that there is no cycle and a deep copy of the module does not copy the engine.
+        targets = weakref.ref(self), weakref.ref(layer)
         self._hooks[layer] = [
-            module.register_forward_pre_hook(before, prepend=True),
-            module.register_forward_hook(after, always_call=True),
+            module.register_forward_pre_hook(partial(_on_call, Binder._enter, *targets), prepend=True),
+            module.register_forward_hook(partial(_on_call, Binder._leave, *targets), always_call=True),
         ]
 
     def _unhook(self, layer: Layer) -> None:
         for handle in self._hooks.pop(layer, ()):
             handle.remove()
+
+
+@torch.compiler.disable  # traced, it would hand one layer's weights to another
+def _on_call(
+    step: Callable[[Binder, Layer, tuple[Any, ...]], None],
+    binder_ref: weakref.ref[Binder],
+    layer_ref: weakref.ref[Layer],
+    module: torch.nn.Module,
+    args: tuple[Any, ...],
+    output: Any = None,
+) -> None:
+    binder, layer = binder_ref(), layer_ref()
+    # A deep copy of the module inherits the hooks, but has real weights of its own.
+    if binder and layer and module is layer.module():
+        with binder._outside_forward():
+            step(binder, layer, args)

@@ -77,7 +77,7 @@ class Slot:
         self.overlay: Merge | None = None  # changes within a step, so it is merged anew for each call
         self.device = device
         self._built = built
-        self._channels_last = built.ndim == 4 and not built.is_contiguous() and built.stride(1) == 1
+        self._channels_last = built.ndim == 4 and built.stride(1) == 1 < built.stride(3)
         self._bound: torch.Tensor | None = None
         self._make_resting()
         table[name] = self._resting
@@ -187,7 +187,7 @@ class Slot:
 
     def _widened(self, held: torch.Tensor, weight: Weight) -> torch.Tensor:
         if self._channels_last:
-            held = held.contiguous(memory_format=torch.channels_last)
+            held = held.to(memory_format=torch.channels_last)
         return held if held.dtype == weight.source.dtype else held.to(weight.source.dtype)
 
     def _make_resting(self) -> None:

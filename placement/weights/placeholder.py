@@ -276,7 +276,7 @@ def _defer(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         and first.is_contiguous()
         and result.is_contiguous()
     ):
-        return Placeholder(Cell(cast(first.source, result.dtype)), device)
+        return Placeholder(Cell(cast(first.source, result.dtype)), device, result)
 
     frozen, inputs = _snapshot((args, kwargs))
 

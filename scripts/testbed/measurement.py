@@ -41,15 +41,18 @@ def measure(
     with ComfyServer(base_dir, flags, model_folders=folders) as server:
         time.sleep(SETTLE_SECONDS)
         idle_bytes = server.memory.resident_bytes()
+        idle_mapped_bytes = server.memory.mapped_bytes()
         run = server.run(workflow.prompt, timeout=math.inf)
         time.sleep(SETTLE_SECONDS)
-        whole = Cost(run.peak_bytes - idle_bytes, server.memory.resident_bytes() - idle_bytes, run.seconds)
+        # Reading a large file makes the system drop the server's library pages, which would hide growth.
+        baseline = idle_bytes - max(0, idle_mapped_bytes - server.memory.mapped_bytes())
+        whole = Cost(run.peak_bytes - baseline, server.memory.resident_bytes() - baseline, run.seconds)
     stages = {}
     for name, nodes in workflow.stages.items():
         runs = sorted((run.nodes[node.id] for node in nodes), key=lambda node: node.end)
         peak_bytes = max(node.peak_bytes for node in runs)
         seconds = sum(node.seconds for node in runs)
-        stages[name] = Cost(peak_bytes - idle_bytes, runs[-1].end_bytes - idle_bytes, seconds)
+        stages[name] = Cost(peak_bytes - baseline, runs[-1].end_bytes - baseline, seconds)
     picture = None
     if workflow.picture is not None:
         picture = server.base_dir / "output" / run.output(workflow.picture)["images"][0]["filename"]

@@ -29,6 +29,10 @@ class ResidentMeter:
         except psutil.Error:
             return 0
 
+    def mapped_bytes(self) -> int:
+        """Resident pages of files, where the system tells them apart."""
+        return int(getattr(self._process.memory_info(), "shared", 0))
+
     def take_peak_bytes(self) -> int:
         """The peak since the last call."""
         with self._lock:
