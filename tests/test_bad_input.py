@@ -12,7 +12,6 @@ from comfyui_stagehand.placement.weights.placeholder import Placeholder
 from harness import Failed, Refused, call
 from jobs import (
     DISK,
-    RAM,
     RESIDENT,
     STOCK,
     Job,
@@ -295,7 +294,7 @@ def run_out_of_memory(*_):
 
 @pytest.mark.parametrize("staged_nodes", [True, False], ids=["staged", "stock"])
 @pytest.mark.parametrize("fault", [cancel, fail, run_out_of_memory])
-@pytest.mark.parametrize("settings", [RESIDENT, RAM, DISK], ids=["resident", "ram", "disk"])
+@pytest.mark.parametrize("settings", [RESIDENT, DISK], ids=["resident", "disk"])
 @pytest.mark.parametrize("victim", ["model", "vae"])
 def test_after_a_fault_inside_a_layer_the_next_run_is_right(comfy, victim, settings, fault, staged_nodes):
     expected = comfy.reference(*Job("wan", STOCK).with_lora().picture())

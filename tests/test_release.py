@@ -75,8 +75,8 @@ def test_r1_the_first_model_goes_before_the_second_is_read(
     finally:
         done.set()
         watcher.join()
-    buffers = 128 * MIB if cards else 64 * MIB
-    assert medium_bytes < max(peaks) - before < 1.5 * medium_bytes + buffers
+    # The limit, working memory, and a virtual card's arena and staging ring. Two models would not fit.
+    assert medium_bytes < max(peaks) - before < 0.37 * GIB + 90 * MIB + (128 * MIB if cards else 0)
     assert len(made) == 2
 
 
