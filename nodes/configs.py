@@ -5,6 +5,7 @@ import os
 from comfy_api.latest import io
 
 from ..placement.comfyui import files
+from ..placement.comfyui.analysis import gate
 from ..placement.config import DEVICE_NAMES, DTYPES, Limit, ModelConfig, Part, Stage, VramConfig
 from ..placement.errors import StagehandError
 from ..placement.weights.file import Identity
@@ -54,7 +55,7 @@ class VRAMConfig(io.ComfyNode):
         cls, offload_device: str, onload_device: str, preparing_device: str, computation_device: str
     ) -> bool:
         # Naming them lets UUIDs and other spellings past ComfyUI's list check. A message from here would
-        # be repeated for each one, so `execute` gives it.
+        # be repeated for each one, so the gate gives it.
         return True
 
     @classmethod
@@ -106,9 +107,11 @@ class ModelConfigNode(io.ComfyNode):
         )
 
     @classmethod
-    def validate_inputs(cls, file: str | None) -> bool | str:
+    async def validate_inputs(cls, file: str | None) -> bool | str:
         # None: another node supplies the name.
-        return True if file is None or files.matches(str(file)) else files.missing_message(str(file))
+        if file is None or files.matches(str(file)) or not await gate.is_needed():
+            return True
+        return files.missing_message(str(file))
 
     @classmethod
     def fingerprint_inputs(cls, file: str | None = None, **others: object) -> str:
@@ -165,7 +168,7 @@ class VRAMLimit(io.ComfyNode):
             node_id="StagehandVRAMLimit",
             display_name="VRAM Limit",
             category=sockets.CATEGORY,
-            description="Caps the memory that Stagehand's models take while this Loader's stages run.",
+            description="Caps the memory that the run's stages take. Of several limits the tightest holds.",
             inputs=[
                 io.Float.Input(
                     "vram_gb",
@@ -174,7 +177,7 @@ class VRAMLimit(io.ComfyNode):
                     max=4096.0,
                     step=0.25,
                     round=0.001,
-                    tooltip="GiB on each GPU for weights and estimated working memory. 0: whatever is free.",
+                    tooltip="GiB on each GPU, for weights and working memory. 0: whatever is free.",
                 ),
                 io.Float.Input(
                     "ram_gb",
@@ -183,7 +186,7 @@ class VRAMLimit(io.ComfyNode):
                     max=16384.0,
                     step=0.25,
                     round=0.001,
-                    tooltip="GiB of RAM for weights and streaming buffers. 0: whatever is free.",
+                    tooltip="GiB that ComfyUI may grow by in RAM. 0: whatever is free.",
                 ),
                 io.Float.Input(
                     "pinned_gb",

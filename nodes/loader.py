@@ -1,6 +1,7 @@
 from comfy_api.latest import io
 
 from ..placement.comfyui import loading
+from ..placement.comfyui.analysis import gate
 from ..placement.comfyui.detection import CLIP_TYPES
 from ..placement.config import Limit, ModelConfig
 from . import sockets
@@ -32,6 +33,11 @@ class Loader(io.ComfyNode):
                 io.Vae.Output(tooltip="The VAE, for staged or stock nodes."),
             ],
         )
+
+    @classmethod
+    async def validate_inputs(cls, model_configs: object) -> bool | str:
+        # ComfyUI repeats a message for each input that is named here, and drops it if none is.
+        return await gate.verdict()
 
     @classmethod
     def execute(

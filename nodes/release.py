@@ -35,7 +35,7 @@ class Release(io.ComfyNode):
         if scope == "all":
             stages.release_everything()
         elif scope == "upstream":
-            stages.release(upstream_paths(cls.hidden.dynprompt, cls.hidden.unique_id))
+            stages.release(upstream_paths(cls.hidden.dynprompt.get_node, cls.hidden.unique_id))
         else:
             raise StagehandError(f"Stagehand Release: scope is {scope!r}. Use upstream or all.")
         return io.NodeOutput(value)

@@ -5,6 +5,7 @@ from typing import Any
 import comfy.samplers
 from comfy_api.latest import io
 
+from ..placement.comfyui.analysis import gate
 from ..placement.comfyui.compat import call_stock
 from ..placement.comfyui.stages import on_cpu, stage
 from . import sockets
@@ -13,7 +14,7 @@ _STAGED = "Other models are offloaded before it samples, and its own afterwards.
 
 
 def _sample(stock_node: str, patcher: Any, inputs: dict[str, Any]) -> io.NodeOutput:
-    with stage(patcher):
+    with stage("sample", patcher):
         return io.NodeOutput(*on_cpu(call_stock(stock_node, **inputs)))
 
 
@@ -57,7 +58,13 @@ def _sampling_inputs(seed_name: str) -> list[io.Input]:
     ]
 
 
-class Sampler(io.ComfyNode):
+class _Sampler(io.ComfyNode):
+    @classmethod
+    async def validate_inputs(cls, latent_image: object) -> bool | str:
+        return await gate.verdict()
+
+
+class Sampler(_Sampler):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(
@@ -85,7 +92,7 @@ class Sampler(io.ComfyNode):
         return _sample("KSampler", inputs["model"], inputs)
 
 
-class SamplerAdvanced(io.ComfyNode):
+class SamplerAdvanced(_Sampler):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(
@@ -117,7 +124,7 @@ class SamplerAdvanced(io.ComfyNode):
         return _sample("KSamplerAdvanced", inputs["model"], inputs)
 
 
-class SamplerCustomAdvanced(io.ComfyNode):
+class SamplerCustomAdvanced(_Sampler):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(

@@ -2,6 +2,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..placement.comfyui.analysis import gate
 from ..placement.comfyui.compat import call_stock
 from ..placement.comfyui.graph import output_is_used
 from ..placement.comfyui.stages import on_cpu, stage
@@ -43,6 +44,10 @@ class TextEncode(io.ComfyNode):
         )
 
     @classmethod
+    async def validate_inputs(cls, clip: object) -> bool | str:
+        return await gate.verdict()
+
+    @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> bool:
         # Connecting the negative output changes no input, so the cache must be told.
         return output_is_used(_NEGATIVE_OUTPUT)
@@ -52,7 +57,7 @@ class TextEncode(io.ComfyNode):
         def encode(text: str) -> Any:
             return on_cpu(call_stock("CLIPTextEncode", clip=clip, text=text)[0])
 
-        with stage(getattr(clip, "patcher", None)):
+        with stage("encode", getattr(clip, "patcher", None)):
             return io.NodeOutput(
                 encode(positive), encode(negative) if output_is_used(_NEGATIVE_OUTPUT) else None
             )

@@ -4,6 +4,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..placement.comfyui.analysis import gate
 from ..placement.comfyui.compat import call_stock
 from ..placement.comfyui.stages import on_cpu, stage
 from ..placement.comfyui.vae_passes import TILINGS, run_pass
@@ -34,8 +35,8 @@ def _pass_inputs() -> list[io.Input]:
 
 class _Pass(io.ComfyNode):
     @classmethod
-    def validate_inputs(cls, device: str = "auto") -> bool:
-        return True  # naming it lets UUIDs past ComfyUI's list check
+    async def validate_inputs(cls, device: str = "auto") -> bool | str:
+        return await gate.verdict()  # naming it lets UUIDs past ComfyUI's list check
 
 
 class VAEDecode(_Pass):
@@ -92,6 +93,10 @@ class VAEDecodeAudio(io.ComfyNode):
         )
 
     @classmethod
+    async def validate_inputs(cls, vae: object) -> bool | str:
+        return await gate.verdict()
+
+    @classmethod
     def execute(cls, samples: Any, vae: Any) -> io.NodeOutput:
-        with stage(getattr(vae, "patcher", None)):
+        with stage("decode", getattr(vae, "patcher", None)):
             return io.NodeOutput(*on_cpu(call_stock("VAEDecodeAudio", samples=samples, vae=vae)))

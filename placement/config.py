@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from enum import Enum
 
 import torch
@@ -69,7 +69,8 @@ def parse_device(text: object, setting: str) -> str:
     if uuid := re.fullmatch(r"gpu-([0-9a-f-]+)|([0-9a-f]{8}[0-9a-f-]*)", name):
         return f"GPU-{uuid[1] or uuid[2]}"
     raise StagehandError(
-        f"{setting} is {text!r}, which is not a device. Use {', '.join(DEVICE_NAMES)} or a GPU's UUID."
+        f"{setting} is {text!r}, which is not a device. Use {', '.join(DEVICE_NAMES)} or a GPU's UUID.",
+        "unknown_device",
     )
 
 
@@ -100,7 +101,8 @@ class VramConfig:
             if dtype is None:
                 raise StagehandError(
                     f"VRAM Config: {dtype_input} is {settings[dtype_input]!r}, which is not a dtype. "
-                    f"Use one of {', '.join(DTYPES)}."
+                    f"Use one of {', '.join(DTYPES)}.",
+                    "unsupported_dtype",
                 )
             device = parse_device(settings[device_input], f"VRAM Config: {device_input}")
             stages[stage.value] = StageConfig(device, dtype)
@@ -146,5 +148,13 @@ class Limit:
             int(pinned_gb * GIB) if pinned_gb >= 0 else None,
         )
 
-    def on(self, device: torch.device) -> int | None:
-        return self.ram_bytes if device.type == "cpu" else self.vram_bytes
+    def on(self, device: torch.device, is_ram: bool) -> int | None:
+        """A card whose memory is the host's has both limits."""
+        return _tighter(None if device.type == "cpu" else self.vram_bytes, self.ram_bytes if is_ram else None)
+
+    def and_also(self, other: Limit) -> Limit:
+        return Limit(*map(_tighter, astuple(self), astuple(other)))
+
+
+def _tighter(first: int | None, second: int | None) -> int | None:
+    return min((size for size in (first, second) if size is not None), default=None)

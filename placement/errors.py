@@ -1,5 +1,23 @@
-"""The error that users read."""
+"""What users read when something is wrong."""
+
+from dataclasses import dataclass
 
 
 class StagehandError(RuntimeError):
-    """A fault that the user can mend. The message names the cause and the way out."""
+    """A fault that the user can mend. The message names the cause and the way out; a plan lists the code."""
+
+    def __init__(self, message: str, code: str = "bad_setting") -> None:
+        super().__init__(message)
+        self.code = code
+
+    def prefixed(self, prefix: str) -> "StagehandError":
+        return StagehandError(prefix + str(self), self.code)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A blocker or a warning."""
+
+    code: str
+    message: str
+    node_id: str | None = None

@@ -121,6 +121,8 @@ class Comfy:
         self._register_pack()
         self.attributes_after_import = attributes()
         nodes.NODE_CLASS_MAPPINGS.update(testbed_nodes.NODE_CLASS_MAPPINGS, TestCall=Call, TestOutput=Output)
+        for node in (*testbed_nodes.NODE_CLASS_MAPPINGS.values(), Call):
+            node.RELATIVE_PYTHON_MODULE = "custom_nodes.tests"
         gc.freeze()  # keeps the collections between tests short
         cache_args = {"lru": 0, "ram": 0, "ram_inactive": 0}
         self._executor = execution.PromptExecutor(self._server, execution.CacheType.CLASSIC, cache_args)
@@ -145,7 +147,8 @@ class Comfy:
         graph, values = copy.deepcopy(graph), {}
         for index, link in enumerate(wanted):
             call(graph, link, lambda value, index=index: values.update({index: value}), "TestOutput")
-        prompt_id = str(uuid.uuid4())
+        self.prompt_id = prompt_id = str(uuid.uuid4())
+        self._server.trigger_on_prompt({"prompt": graph.prompt})
         valid, error, outputs, node_errors = self._loop.run_until_complete(
             execution.validate_prompt(prompt_id, graph.prompt, None)
         )
@@ -188,6 +191,7 @@ class Comfy:
     def reset(self):
         self._forget_models()
         Call.functions.clear()
+        sys.modules[f"{PACK}.placement.devices.host"].PROCESS.idle_bytes = None
         for path in (self.base_dir / "models").rglob("*"):
             if not path.is_dir():
                 path.unlink()

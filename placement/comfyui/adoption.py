@@ -3,20 +3,17 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import comfy.model_management as management
 import torch
 
-from ..config import Limit, dtype_name
-from ..devices.host import CPU
+from ..config import dtype_name
+from ..devices.machine import CPU
 from ..errors import StagehandError
 from ..planning.rounding import FP8_DTYPES, dtypes_for_weight, rounding_steps
 from ..runtime.layer import Layer
-from ..runtime.residency import Residency
 from ..runtime.slot import Slot, leaves
 from ..weights.placeholder import Placeholder
 from ..weights.source import Derived, Held, Source, cast, uncast
 from . import compat
-from .memory import LEDGER
 from .settings import Settings
 
 
@@ -37,9 +34,12 @@ def settle_dtypes(model: torch.nn.Module) -> None:
 
 
 def adopt(
-    model: torch.nn.Module, parts: Sequence[Settings], model_dtype: torch.dtype, limit: Limit
-) -> Residency:
-    """`model_dtype` is what ComfyUI built the model in where the settings left that open."""
+    model: torch.nn.Module, parts: Sequence[Settings], model_dtype: torch.dtype
+) -> tuple[list[Layer], tuple[Settings, ...]]:
+    """The layers, and each file's settings with notes on what became of its values.
+
+    `model_dtype` is what ComfyUI built the model in where the settings left that open.
+    """
     by_file = {part.file.weights: _Adopter(part, model_dtype) for part in parts}
     layers = []
     for name, module in model.named_modules():
@@ -50,9 +50,7 @@ def adopt(
             adopter = by_file[next(filter(None, files), parts[0].file.weights)]
             slots = [adopter.slot(module, table, attribute) for table, attribute, _ in deferred]
             layers.append(Layer(name, module, slots, adopter.settings.component))
-    for adopter in by_file.values():
-        adopter.finish()
-    return Residency(layers, list(by_file), parts[0].device, limit, LEDGER)
+    return layers, tuple(adopter.finish() for adopter in by_file.values())
 
 
 def _realise_tables(module: torch.nn.Module) -> None:
@@ -78,7 +76,7 @@ class _Adopter:
         built = table[name]
         packed = not isinstance(built, Placeholder) or getattr(module, "scale_weight", None) is not None
         held = [self._held(leaf, packed) for leaf in leaves(built)]
-        return Slot(table, name, held, self.settings.device)
+        return Slot(table, name, held, self.settings.build_device)
 
     def _held(self, leaf: torch.Tensor, packed: bool) -> Source:
         if not isinstance(leaf, Placeholder):
@@ -96,28 +94,29 @@ class _Adopter:
         if origin.file and (steps := rounding_steps(origin.dtype, dtypes)):
             self._rounded.add((origin.dtype, steps[-1]))
         held = cast(origin, *rounding_steps(origin.dtype, dtypes + casts))
-        if held.dtype in FP8_DTYPES and not self._device_holds(held.dtype):
+        if held.dtype in FP8_DTYPES and not self.settings.holds_fp8:
             if leaf.dtype in FP8_DTYPES:
                 raise StagehandError(
                     f"{self.settings.component.title} would have {dtype_name(leaf.dtype)} weights, which "
                     f"{self.settings.device} cannot use. In its VRAM Config, set computation_device to "
-                    "cpu, or use 16-bit dtypes and a 16-bit file."
+                    "cpu, or use 16-bit dtypes and a 16-bit file.",
+                    "unsupported_dtype",
                 )
             return cast(held, leaf.dtype)
         return held
 
-    def _device_holds(self, dtype: torch.dtype) -> bool:
-        return self.settings.device == CPU or bool(management.supports_cast(self.settings.device, dtype))
-
-    def finish(self) -> None:
+    def finish(self) -> Settings:
         settings = self.settings
         if not self._used:
             raise StagehandError(
                 f"ComfyUI takes no weights from {settings.component.title} for this model. Check clip_type "
-                "and part, and that the files belong together."
+                "and part, and that the files belong together.",
+                "bad_file",
             )
         for stored, rounded in sorted(self._rounded, key=str):
-            settings = settings.noting(f"{dtype_name(rounded)} rounds the file's {dtype_name(stored)} values")
+            settings = settings.noting(
+                f"{dtype_name(rounded)} rounds the file's {dtype_name(stored)} values", "rounded"
+            )
         if settings.model_dtype in FP8_DTYPES and not self._has_fp8:
             settings = settings.noting("ComfyUI's fp8 option covers none of its layers, so it stays wider")
-        settings.log_notes()
+        return settings

@@ -21,21 +21,22 @@ from .memory import unload_only
 from .settings import Settings
 
 
-def build_diffusion(settings: Settings) -> tuple[Any, Settings]:
+def build_diffusion(settings: Settings, to_run: bool) -> tuple[Any, Settings]:
     """A stock patcher, and the settings as far as the model can follow them."""
-    patcher = _diffusion_patcher(settings)
+    patcher = _diffusion_patcher(settings, to_run)
     supported = patcher.model.model_config.supported_inference_dtypes
-    adjusted = settings.limited_to(supported, "this model cannot compute in")
+    adjusted = settings.for_model(supported, "this model cannot compute in")
     if adjusted is not settings:
-        patcher = _diffusion_patcher(adjusted)
+        patcher = _diffusion_patcher(adjusted, to_run)
 
-    model, wanted = patcher.model, adjusted.compute_dtype
+    model, wanted = patcher.model, adjusted.run_dtype
     if wanted is None or wanted in FP8_DTYPES:
         # Older loaders choose for the main device, whichever one computes.
-        elsewhere = settings.device != patcher.load_device
-        wanted = (
-            management.unet_manual_cast(model.get_dtype(), settings.device, supported) if elsewhere else None
-        )
+        device = settings.build_device
+        elsewhere = device != patcher.load_device
+        wanted = management.unet_manual_cast(model.get_dtype(), device, supported) if elsewhere else None
+        if settings.native_dtypes:  # fp8 products, on a card that has bfloat16 for the rest
+            wanted = torch.bfloat16
     if wanted is not None and wanted != (model.manual_cast_dtype or model.get_dtype()):
         patcher.set_model_compute_dtype(wanted)
     return patcher, adjusted
@@ -60,7 +61,7 @@ def build_vae(settings: Settings) -> tuple[Any, Settings]:
     vae = _vae(settings)
     if vae is None:
         return None, settings
-    adjusted = settings.limited_to(vae.working_dtypes, "this VAE cannot compute in")
+    adjusted = settings.for_model(vae.working_dtypes, "this VAE cannot compute in")
     return (vae if adjusted is settings else _vae(adjusted)), adjusted
 
 
@@ -76,10 +77,10 @@ def _from_checkpoint(file: ModelFile, **arguments: Any) -> Any:
     )
 
 
-def _diffusion_patcher(settings: Settings) -> Any:
+def _diffusion_patcher(settings: Settings, to_run: bool) -> Any:
     file, fp8_products = settings.file, settings.compute_dtype in FP8_DTYPES
     options = {
-        "load_device": settings.device,
+        "load_device": settings.build_device,
         "dtype": settings.model_dtype,
         "fp8_optimizations": fp8_products,
     }
@@ -89,8 +90,9 @@ def _diffusion_patcher(settings: Settings) -> Any:
         state_dict, metadata = placeholders(file.weights), compat.metadata(file.weights)
         return loader(state_dict, options, metadata, **compat.without_dynamic_vram(loader))
 
-    if file.checkpoint:
-        # Its other keys say things about the diffusion model, such as that it predicts v.
+    if file.checkpoint and to_run:
+        # Its other keys say things about the diffusion model, such as that it predicts v. No size depends
+        # on them, and this loader may evict models, which only the execution thread may do.
         patcher = _from_checkpoint(file, output_model=True, model_options=options)[0]
         unload_only(patcher, patcher.load_device)  # that loader may have "loaded" it
         if fp8_products:  # an option that it lacks
@@ -104,7 +106,7 @@ def _diffusion_patcher(settings: Settings) -> Any:
 def _text_encoder(parts: Sequence[Settings], like: Settings, clip_type: Any) -> Any:
     # ComfyUI loads the model at once if it starts on its load device; an indexed CPU equals none.
     options = {
-        "load_device": like.device,
+        "load_device": like.build_device,
         "initial_device": torch.device("cpu", 0),
         "dtype": like.model_dtype,
     }
@@ -135,7 +137,9 @@ def _vae(settings: Settings) -> Any:
         state_dict = comfy.utils.state_dict_prefix_replace(state_dict, prefixes, filter_keys=True)
         state_dict = file.checkpoint.process_vae_state_dict(state_dict)
     metadata = compat.metadata(file.weights)
-    vae = comfy.sd.VAE(sd=state_dict, device=settings.device, dtype=settings.compute_dtype, metadata=metadata)
+    vae = comfy.sd.VAE(
+        sd=state_dict, device=settings.build_device, dtype=settings.run_dtype, metadata=metadata
+    )
     if vae.first_stage_model is None or (file.config.part is Part.AUDIO_VAE and not _is_audio(vae)):
         return None
     vae.first_stage_model.to(vae.vae_dtype)  # under dynamic VRAM it has taken the file's dtypes

@@ -5,9 +5,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import comfy.model_management as management
+import comfy.sample
 import comfy.utils
 import nodes
 import torch
+from comfy_api.latest import _io
 
 from ..weights.deferring import placeholders
 from ..weights.file import WeightFile
@@ -26,6 +29,12 @@ def intended_dtype(module: torch.nn.Module, name: str) -> torch.dtype | None:
         return None
     noted: torch.dtype | None = getattr(module, attribute)
     return noted or torch.get_default_dtype()
+
+
+def bytes_outside_torch(device: torch.device | None) -> int:
+    """The weights that dynamic VRAM holds on a card."""
+    patchers = (loaded.model for loaded in list(management.current_loaded_models) if loaded.device == device)
+    return sum(each.loaded_size() for each in patchers if getattr(each, "is_dynamic", bool)())
 
 
 def pause_allocation_graph() -> AbstractContextManager[object]:
@@ -54,3 +63,26 @@ def call_stock(node_id: str, **inputs: Any) -> tuple[Any, ...]:
     if hasattr(node, "define_schema"):
         return tuple(node.execute(**inputs).args)
     return tuple(getattr(node(), node.FUNCTION)(**inputs))
+
+
+def input_specs(node: Any, declared: dict[str, Any], inputs: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+    """A node's input types with growing inputs spelt out, and what `call_method` needs to nest them again."""
+    if hasattr(node, "define_schema") and hasattr(_io, "get_finalized_class_inputs"):
+        declared, _, nesting = _io.get_finalized_class_inputs(declared, inputs)
+        return declared, nesting
+    return declared, None
+
+
+def call_method(node: Any, name: str, inputs: dict[str, Any], nesting: Any) -> Any:
+    """Calls a node's method outside any prompt, so that its hidden inputs are all None."""
+    if not hasattr(node, "define_schema"):
+        return getattr(node(), name)(**inputs)
+    nested = _io.build_nested_inputs(inputs, nesting) if nesting else inputs
+    return getattr(node.PREPARE_CLASS_CLONE(None), name)(**nested)
+
+
+def latent_for(patcher: Any, latent: dict[str, Any]) -> Any:
+    """An empty latent, reshaped for the model as the stock samplers do it."""
+    fix = comfy.sample.fix_empty_latent_channels
+    hints = {name: latent.get(name) for name in inspect.signature(fix).parameters if "ratio" in name}
+    return fix(patcher, latent["samples"], **hints)

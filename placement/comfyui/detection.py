@@ -65,7 +65,8 @@ def inspect_file(config: ModelConfig) -> ModelFile:
     )
     raise StagehandError(
         f"{config.title} is not a checkpoint, diffusion model, text encoder or VAE that ComfyUI knows. "
-        + way_out
+        + way_out,
+        "bad_file",
     )
 
 

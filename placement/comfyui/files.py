@@ -42,11 +42,11 @@ def find(name: str, folder: str) -> tuple[str, str]:
         raise StagehandError(f"ModelConfig: folder is {folder!r}. Use auto or one of {', '.join(FOLDERS)}.")
     found = matches(name, folder)
     if not found:
-        raise StagehandError(missing_message(name, folder))
+        raise StagehandError(missing_message(name, folder), "missing_file")
     # Extra model paths often list one directory under several folders.
     if len({os.path.realpath(path) for path in found.values()}) > 1:
         raise StagehandError(
-            f"ModelConfig: {name} is in both {' and '.join(found)}. Set folder to one of them."
+            f"ModelConfig: {name} is in both {' and '.join(found)}. Set folder to one of them.", "conflict"
         )
     return next(iter(found.items()))
 

@@ -1,12 +1,13 @@
 """Questions about the prompt that is running."""
 
+from collections.abc import Callable
 from typing import Any
 
-import server
 from comfy_execution.graph_utils import is_link
 from comfy_execution.utils import get_executing_context
 
 from . import files
+from .queue import running_prompts
 
 
 def output_is_used(index: int) -> bool:
@@ -15,21 +16,18 @@ def output_is_used(index: int) -> bool:
     It asks the queue because `fingerprint_inputs`, which must give the same answer, gets no prompt.
     """
     context = get_executing_context()
-    queue = getattr(getattr(server.PromptServer, "instance", None), "prompt_queue", None)
-    if context is None or queue is None:
+    prompt = context and running_prompts().get(context.prompt_id)
+    if not prompt or context.node_id not in prompt:
         return True
-    for _, prompt_id, prompt, *_ in queue.get_current_queue_volatile()[0]:
-        if prompt_id == context.prompt_id and context.node_id in prompt:
-            return any([context.node_id, index] in node["inputs"].values() for node in prompt.values())
-    return True
+    return any([context.node_id, index] in node["inputs"].values() for node in prompt.values())
 
 
-def upstream_paths(dynprompt: Any, node_id: str) -> set[str] | None:
+def upstream_paths(get_node: Callable[[str], Any], node_id: str) -> set[str] | None:
     """The files of the ModelConfig nodes that lead to this node; None if another node supplies a name."""
     paths: set[str] = set()
     seen, waiting = {node_id}, [node_id]
     while waiting:
-        node = dynprompt.get_node(waiting.pop())
+        node = get_node(waiting.pop())
         if node["class_type"] == "StagehandModelConfig":
             if is_link(name := node["inputs"]["file"]):
                 return None

@@ -1,27 +1,52 @@
 """The pack's ledger, over ComfyUI's view of the machine."""
 
+import functools
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
 import comfy.model_management as management
 import torch
 from comfy.cli_args import args
 
-from ..devices import host
+from ..devices import cards, host
+from ..devices.machine import CPU, Machine
+from ..planning import budget
+from ..planning.footprints import Estimate, Moment, Working
 from ..runtime.ledger import Ledger
-from ..units import GIB
 from . import compat
 
-_CARD_RESERVE_BYTES = GIB
+
+def survey() -> Machine:
+    """This machine, now."""
+    main, ram = main_device(), host.survey()
+    found = tuple(
+        replace(
+            card, reclaimable_bytes=(card.reclaimable_bytes or 0) + compat.bytes_outside_torch(card.device)
+        )
+        for card in cards.survey(main, ram)
+    )
+    return Machine(found, ram, main)
 
 
-class ComfyMachine:
+def main_device() -> torch.device:
+    device: torch.device = management.get_torch_device()
+    return device
+
+
+def card_reserve_bytes() -> int:
+    return max(budget.CARD_RESERVE_BYTES, int(management.extra_reserved_memory()))
+
+
+class ComfySurroundings:
+    @functools.cached_property
+    def ram(self) -> torch.device:
+        return survey().ram
+
     def free_bytes(self, device: torch.device) -> int:
-        return host.available_bytes() if device == host.CPU else int(management.get_free_memory(device))
+        return host.survey().available_bytes if device == CPU else int(management.get_free_memory(device))
 
     def reserve_bytes(self, device: torch.device) -> int:
-        if device == host.CPU:
-            return host.reserve_bytes()
-        return max(_CARD_RESERVE_BYTES, int(management.extra_reserved_memory()))
+        return budget.host_reserve_bytes(host.survey()) if device == CPU else card_reserve_bytes()
 
     def return_memory(self) -> None:
         management.soft_empty_cache()
@@ -37,17 +62,18 @@ class ComfyMachine:
         return not args.disable_pinned_memory
 
 
-LEDGER = Ledger(ComfyMachine())
+LEDGER = Ledger(ComfySurroundings())
 
 
-def working_bytes(device: torch.device, weights_allowance: float) -> int:
-    """The working memory that ComfyUI expects, recovered from what it allows a model to add on a card."""
-    if device == host.CPU:
-        return 0
+def implied_working(device: torch.device, weights_allowance: float) -> Working:
+    """For an unknown pass: what ComfyUI expects, recovered from what it lets a model add on a card."""
+    if device == CPU:
+        return Working()
     kept_free = max(
         management.get_free_memory(device) - weights_allowance, management.minimum_inference_memory()
     )
-    return int(kept_free - management.extra_reserved_memory())
+    size = int(kept_free - management.extra_reserved_memory())
+    return Working(Estimate.FORMULA, peak=Moment(size, size))
 
 
 def unload_only(patcher: object, device: torch.device) -> None:

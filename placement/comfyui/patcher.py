@@ -17,9 +17,8 @@ from ..runtime.residency import Residency
 from ..runtime.slot import Patch, Slot, leaves
 from ..weights.placeholder import Placeholder
 from . import merging
+from .activation import activate
 from .adoption import own_tensors
-from .memory import working_bytes
-from .watch import clear_other_cards, watch_other_cards
 
 # By model, because clones of a patcher share their model and nothing else.
 _RESIDENCIES: weakref.WeakKeyDictionary[torch.nn.Module, Residency] = weakref.WeakKeyDictionary()
@@ -27,6 +26,18 @@ _RESIDENCIES: weakref.WeakKeyDictionary[torch.nn.Module, Residency] = weakref.We
 
 def residency_of(patcher: object) -> Residency | None:
     return patcher.residency if isinstance(patcher, StagedPatcher) else None
+
+
+def set_cast_flags(patcher: ModelPatcher, prefix: str, module: Any) -> None:
+    """Leave the module as a full stock load would."""
+    module.comfy_patched_weights = True
+    module.comfy_force_cast_weights = patcher.force_cast_weights
+    if hasattr(module, "comfy_cast_weights"):
+        wipe_lowvram_weight(module)
+        if patcher.force_cast_weights:
+            module.prev_comfy_cast_weights, module.comfy_cast_weights = module.comfy_cast_weights, True
+        module.weight_function = list(patcher.weight_wrapper_patches.get(f"{prefix}.weight", ()))
+        module.bias_function = list(patcher.weight_wrapper_patches.get(f"{prefix}.bias", ()))
 
 
 class StagedPatcher(ModelPatcher):
@@ -168,7 +179,7 @@ class StagedPatcher(ModelPatcher):
         slots, patches, real_keys = self._slots(), {}, []
         # Stock's own list, which leaves some parameters unpatched; the same ones must stay so here.
         for *_, prefix, module, names in self._load_list():
-            self._set_cast_flags(prefix, module)
+            set_cast_flags(self, prefix, module)
             for key in (f"{prefix}.{name}" if prefix else name for name in names):
                 if patch := self._patch_for(key):
                     if key in slots and not merging.resizes(self.patches[key]):
@@ -180,10 +191,7 @@ class StagedPatcher(ModelPatcher):
         for key in real_keys:
             merging.patch_for_good(self, key, slots.get(key), device)
 
-        working = working_bytes(device, weights_allowance)
-        clear_other_cards(residency, device)
-        residency.onload(device, working)
-        watch_other_cards(residency)
+        activate(residency, device, weights_allowance)
         self.model.current_weight_patches_uuid = self.patches_uuid
         self.model.model_loaded_weight_memory = self.loaded_size()
         for callback in self.get_all_callbacks(CallbacksMP.ON_LOAD):
@@ -202,17 +210,6 @@ class StagedPatcher(ModelPatcher):
             if module in layers
             for slot in layers[module].slots
         }
-
-    def _set_cast_flags(self, prefix: str, module: Any) -> None:
-        """Leave the module as a full stock load would."""
-        module.comfy_patched_weights = True
-        module.comfy_force_cast_weights = self.force_cast_weights
-        if hasattr(module, "comfy_cast_weights"):
-            wipe_lowvram_weight(module)
-            if self.force_cast_weights:
-                module.prev_comfy_cast_weights, module.comfy_cast_weights = module.comfy_cast_weights, True
-            module.weight_function = list(self.weight_wrapper_patches.get(f"{prefix}.weight", ()))
-            module.bias_function = list(self.weight_wrapper_patches.get(f"{prefix}.bias", ()))
 
     def _move_real_tensors(self, device: torch.device) -> None:
         self.model.device = device

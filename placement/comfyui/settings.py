@@ -1,4 +1,4 @@
-"""What a VRAM Config means on this machine, for one role."""
+"""What a VRAM Config means on a machine, for one role."""
 
 from __future__ import annotations
 
@@ -7,17 +7,17 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import comfy.model_management as management
 import torch
 
 from ..config import Keyword, Role, Stage, dtype_name
-from ..devices.cards import find_device
-from ..devices.host import CPU
-from ..errors import StagehandError
+from ..devices.machine import CPU
+from ..devices.names import find_device
+from ..errors import Finding, StagehandError
+from ..planning.footprints import Place, Places
 from ..planning.rounding import FP8_DTYPES
-from ..planning.stage_plan import Place, Places
 from ..runtime.layer import Component
 from .detection import ModelFile
+from .target import Target
 
 log = logging.getLogger(__name__)
 
@@ -32,19 +32,46 @@ class Settings:
     device: torch.device
     holding_dtypes: tuple[torch.dtype, ...]
     compute_dtype: torch.dtype | None  # None leaves it to ComfyUI
-    notes: tuple[str, ...]  # what was adjusted, and why
+    notes: tuple[Finding, ...]  # what was adjusted, and why
+    holds_fp8: bool
+    # On a machine that is only described, ComfyUI cannot be asked. These stand in for its choice.
+    native_dtypes: tuple[torch.dtype, ...] | None = None
+    expected_dtype: torch.dtype | None = None
 
     @property
     def stage_dtypes(self) -> tuple[torch.dtype, ...]:
         return self.holding_dtypes + ((self.compute_dtype,) if self.compute_dtype else ())
 
     @property
+    def run_dtype(self) -> torch.dtype | None:
+        return self.compute_dtype or self.expected_dtype
+
+    @property
     def model_dtype(self) -> torch.dtype | None:
         """The dtype to have ComfyUI build the model in."""
-        return next((each for each in reversed(self.stage_dtypes) if each in FP8_DTYPES), self.compute_dtype)
+        stored = [_stored_dtype(self.file)] if self.expected_dtype and not self.compute_dtype else []
+        dtypes = reversed([*stored, *self.stage_dtypes])
+        return next((each for each in dtypes if each in FP8_DTYPES), self.run_dtype)
 
-    def noting(self, note: str) -> Settings:
-        return replace(self, notes=(*self.notes, note))
+    @property
+    def build_device(self) -> torch.device:
+        return self.device if self.native_dtypes is None else CPU
+
+    def noting(self, note: str, code: str = "adjusted") -> Settings:
+        return replace(self, notes=(*self.notes, Finding(code, note)))
+
+    def for_model(self, supported: Sequence[torch.dtype], because: str) -> Settings:
+        """These settings, as far as a model that computes in `supported` can follow them."""
+        settings = self.limited_to(supported, because)
+        if settings.compute_dtype or not self.native_dtypes:
+            return settings
+        liked = [torch.float16] * (
+            _stored_dtype(self.file) == torch.float16 and self.file.role is not Role.VAE
+        )
+        usable = [each for each in (*liked, *supported) if each in supported and each in self.native_dtypes]
+        return replace(
+            settings, expected_dtype=min(usable, key=lambda each: each.itemsize, default=torch.float32)
+        )
 
     def limited_to(self, dtypes: Sequence[torch.dtype], because: str) -> Settings:
         """These settings, with a computation dtype outside `dtypes` left to ComfyUI."""
@@ -56,12 +83,13 @@ class Settings:
 
     def log_notes(self) -> None:
         for note in self.notes:
-            log.warning("Stagehand: %s: %s.", self.component.title, note)
+            log.warning("Stagehand: %s: %s.", self.component.title, note.message)
 
 
-def resolve(file: ModelFile, role: Role) -> Settings:
+def resolve(file: ModelFile, role: Role, target: Target) -> Settings:
     config, title = file.config.vram_config, file.config.title
-    main = management.get_torch_device()
+    machine, main = target.machine, target.machine.main
+    warnings: list[Finding] = []
     notes: list[str] = []
 
     def place(stage: Stage) -> Place:
@@ -69,15 +97,20 @@ def resolve(file: ModelFile, role: Role) -> Settings:
         if name in ("disk", "auto"):
             return Keyword(name)
         try:
-            return find_device(name, main, f"{stage.value}_device", notes.append)
+            return find_device(name, machine, f"{stage.value}_device", warnings.append)
         except StagehandError as error:
-            raise StagehandError(f"in the VRAM Config of {title}, {error}") from None
+            raise error.prefixed(f"in the VRAM Config of {title}, ") from None
 
     places, device = Places(*map(place, _HOLDING)), place(Stage.COMPUTATION)
     if not isinstance(device, torch.device):
-        device = management.vae_device() if role is Role.VAE else main
+        device = target.vae_device() if role is Role.VAE else main
     if main == CPU and any(config[stage].device == "cuda" for stage in Stage):
         notes.append("ComfyUI runs without a GPU, so cuda is the CPU")
+    if machine.ram != CPU:
+        shared = places.moved(CPU if device == machine.ram else machine.ram, device)
+        if shared != places:
+            notes.append("the GPU's memory is the host's, so stages on cpu and cuda share one copy")
+        places = shared
     if device == CPU and isinstance(places.preparing, torch.device) and places.preparing != CPU:
         notes.append("it computes on the CPU but is prepared on a GPU, which is slower than preparing on cpu")
 
@@ -96,8 +129,17 @@ def resolve(file: ModelFile, role: Role) -> Settings:
             notes.append(f"the file holds {dtype_name(wanted)}, so computation_dtype is ComfyUI's choice")
             wanted = Keyword.AUTO
     compute_dtype = wanted if isinstance(wanted, torch.dtype) else None
-    settings = Settings(file, Component(title, places), device, tuple(holding), compute_dtype, tuple(notes))
-    return _for_role(_for_device(settings), role)
+    settings = Settings(
+        file,
+        Component(title, places),
+        device,
+        tuple(holding),
+        compute_dtype,
+        (*warnings, *(Finding("adjusted", note) for note in notes)),
+        target.holds_fp8(device),
+        None if target.is_live else target.compute_dtypes(device),
+    )
+    return _for_role(_for_device(settings, target), role)
 
 
 def _stored_dtype(file: ModelFile) -> torch.dtype:
@@ -107,11 +149,11 @@ def _stored_dtype(file: ModelFile) -> torch.dtype:
     return sizes.most_common(1)[0][0]
 
 
-def _for_device(settings: Settings) -> Settings:
+def _for_device(settings: Settings, target: Target) -> Settings:
     device, dtype = settings.device, settings.compute_dtype
     if dtype in FP8_DTYPES:
         assert dtype is not None
-        has_path = device != CPU and management.supports_fp8_compute(device)
+        has_path = device != CPU and target.multiplies_fp8(device)
         if not has_path or dtype != torch.float8_e4m3fn:
             cause = (
                 "ComfyUI multiplies only in float8_e4m3fn" if has_path else f"{device} cannot multiply in fp8"
@@ -119,16 +161,12 @@ def _for_device(settings: Settings) -> Settings:
             raise StagehandError(
                 f"in the VRAM Config of {settings.component.title}, computation_dtype is "
                 f"{dtype_name(dtype)}, but {cause}. Set it to auto; fp8 in the other three stages saves "
-                "the same memory."
+                "the same memory.",
+                "unsupported_dtype",
             )
     if device == CPU:
         return settings
-    native = [torch.float32]
-    if management.should_use_fp16(device, prioritize_performance=False):
-        native.append(torch.float16)
-    if management.should_use_bf16(device):
-        native.append(torch.bfloat16)
-    return settings.limited_to(native, f"on {device} ComfyUI does not compute in")
+    return settings.limited_to(target.compute_dtypes(device), f"on {device} ComfyUI does not compute in")
 
 
 def _for_role(settings: Settings, role: Role) -> Settings:

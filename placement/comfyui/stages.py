@@ -9,18 +9,22 @@ import torch
 
 from .memory import LEDGER
 from .patcher import residency_of
+from .runs import RUNS
 
 
 @contextmanager
-def stage(patcher: object) -> Iterator[None]:
+def stage(kind: str, patcher: object) -> Iterator[None]:
     """Other models go to their offload stage first, and this one afterwards. Stock's code activates it."""
-    LEDGER.offload_all(keep=residency_of(patcher))
-    try:
-        yield
-    except BaseException:
-        LEDGER.offload_all(refill=False)
-        raise
-    LEDGER.offload_all()
+    residency = residency_of(patcher)
+    RUNS.current(residency.limit if residency else None)
+    LEDGER.offload_all(keep=residency)
+    with RUNS.recording(kind):
+        try:
+            yield
+        except BaseException:
+            LEDGER.offload_all(refill=False)
+            raise
+        LEDGER.offload_all()
 
 
 def on_cpu(result: Any) -> Any:
@@ -44,4 +48,4 @@ def release(paths: Collection[str] | None) -> None:
 def release_everything() -> None:
     release(None)
     management.unload_all_models()
-    LEDGER.machine.return_memory()
+    LEDGER.surroundings.return_memory()

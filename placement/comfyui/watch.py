@@ -7,7 +7,7 @@ import comfy.model_management as management
 import torch
 from comfy.model_patcher import ModelPatcher
 
-from ..devices.host import CPU
+from ..devices.machine import CPU
 from ..runtime.residency import Residency
 from .memory import LEDGER
 
@@ -67,4 +67,6 @@ def clear_other_cards(residency: Residency, compute: torch.device) -> None:
     keep = [loaded for loaded in management.current_loaded_models if loaded.model in own]
     for device in residency.devices() - {compute, CPU}:
         if (missing := residency.wanted_bytes(device, compute) - residency.bytes_on(device)) > 0:
-            management.free_memory(missing + LEDGER.machine.reserve_bytes(device), device, keep_loaded=keep)
+            management.free_memory(
+                missing + LEDGER.surroundings.reserve_bytes(device), device, keep_loaded=keep
+            )

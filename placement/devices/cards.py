@@ -1,61 +1,97 @@
-"""The GPUs that this process sees, and the names that workflows call them by."""
+"""Listing this machine's GPUs without opening a context on any, which would cost hundreds of MiB each."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import uuid
+from collections import Counter
+from dataclasses import replace
+from typing import Any
 
 import torch
 
-from ..errors import StagehandError
-from .host import CPU
+from . import nvml
+from .machine import Card, Host
+
+# The driver keeps a few percent for itself. A wider gap means that it describes something else.
+_SAME_TOTAL = 0.15
 
 
-@dataclass(frozen=True)
-class Card:
-    device: torch.device
-    name: str
-    uuid: str | None
-    total_bytes: int
+def survey(main: torch.device, host: Host) -> tuple[Card, ...]:
+    """The cards of the main device's maker, then NVIDIA's that this process cannot use."""
+    reported = {card.uuid.lower(): card for card in nvml.cards()}
+    cards = []
+    for card in _through_torch(main, host):
+        assert card.device is not None
+        # ComfyUI opens a context on its main device as it starts.
+        has_context = card.device == main or bool(card.reclaimable_bytes)
+        if driver := reported.pop(card.uuid.lower(), None):
+            card = replace(card, foreign_pids=nvml.without_own(driver.foreign_pids, has_context))
+        if card.unified:
+            card = replace(card, free_bytes=min(host.available_bytes, card.total_bytes or host.total_bytes))
+        elif driver and _same_total(card, driver):
+            card = replace(card, free_bytes=driver.free_bytes, estimated=False)
+        elif has_context:
+            card = replace(card, free_bytes=_free_through_torch(card))
+        cards.append(card)
+    return (*cards, *reported.values())
 
 
-def visible_cards(main: torch.device) -> list[Card]:
-    """The cards of the main device's maker. Reading properties opens no context on them."""
+def _through_torch(main: torch.device, host: Host) -> list[Card]:
     if main.type == "cpu":
         return []
     backend = getattr(torch, main.type, None)
-    if backend is None or not hasattr(backend, "get_device_properties"):
-        return [Card(main, str(main), None, 0)]
-    cards = []
+    if main.type == "mps" or not hasattr(backend, "get_device_properties"):
+        unified = main.type == "mps"
+        name = "Apple GPU" if unified else f"{main.type} device"
+        total = host.total_bytes if unified else None
+        return [Card(_made_up_id(name, 0), name, main, total, None, 0, None, None, unified, estimated=True)]
+    return _numbered_cards(backend, main.type, host)
+
+
+def _numbered_cards(backend: Any, kind: str, host: Host) -> list[Card]:
+    cards: list[Card] = []
+    namesakes: Counter[str] = Counter()
     for index in range(backend.device_count()):
         properties = backend.get_device_properties(index)
-        uuid = getattr(properties, "uuid", None)
-        device = torch.device(main.type, index)
-        cards.append(Card(device, properties.name, uuid and f"GPU-{uuid}", properties.total_memory))
+        name, total = properties.name, properties.total_memory
+        found = f"GPU-{getattr(properties, 'uuid', '')}".lower().replace("gpu", "GPU", 1)
+        # Some drivers give none, all zeros, or the same one for every card.
+        if not found.removeprefix("GPU-").strip("0-") or any(card.uuid == found for card in cards):
+            found = _made_up_id(name, namesakes[name])
+        namesakes[name] += 1
+        nvidia = kind == "cuda" and not torch.version.hip
+        cards.append(
+            Card(
+                uuid=found,
+                name=name,
+                device=torch.device(kind, index),
+                total_bytes=total,
+                reclaimable_bytes=backend.memory_reserved(index),
+                foreign_pids=None,
+                capability=(properties.major, properties.minor) if nvidia else None,
+                # An integrated GPU with more than the host has was given memory of its own at boot.
+                unified=bool(getattr(properties, "is_integrated", False))
+                and total <= host.total_bytes * 1.05,
+                estimated=True,
+            )
+        )
     return cards
 
 
-def find_device(name: str, main: torch.device, setting: str, warn: Callable[[str], None]) -> torch.device:
-    """The device behind a name from `parse_device`, other than `disk` and `auto`."""
-    if name == "cpu":
-        return CPU
-    if name == "cuda":
-        return main
-    cards = visible_cards(main)
-    if name == "second":
-        if others := [card for card in cards if card.device != main]:
-            return max(others, key=lambda card: card.total_bytes).device
-        warn(f"{setting} is second, but there is no second GPU, so it is {main}")
-        return main
-    if name.startswith("cuda:"):
-        index = int(name.removeprefix("cuda:"))
-        matches = cards[index : index + 1]
-        if matches:
-            warn(f"{setting} is {name}; card numbers can change between starts, and UUIDs do not")
-    else:
-        matches = [card for card in cards if (card.uuid or "").lower().startswith(name.lower())]
-    if len(matches) == 1:
-        return matches[0].device
-    known = ", ".join(f"{card.uuid or card.device} ({card.name})" for card in cards)
-    cause = "fits several GPUs" if matches else "is not a GPU that ComfyUI sees"
-    raise StagehandError(
-        f"{setting} is {name}, which {cause}. Use cuda or cpu{f', or one of: {known}' if known else ''}."
-    )
+def _made_up_id(name: str, namesakes: int) -> str:
+    return f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'{name} {namesakes}')}"
+
+
+def _same_total(card: Card, driver: Card) -> bool:
+    if not card.total_bytes or not driver.total_bytes:
+        return False
+    return abs(driver.total_bytes / card.total_bytes - 1) < _SAME_TOTAL
+
+
+def _free_through_torch(card: Card) -> int | None:
+    if card.device is None or card.total_bytes is None:
+        return None
+    unreserved = card.total_bytes - (card.reclaimable_bytes or 0)
+    try:
+        free: int = getattr(torch, card.device.type).mem_get_info(card.device)[0]
+    except (RuntimeError, AttributeError):  # Intel Arc, for one, has no such query
+        return unreserved
+    return min(free, unreserved)

@@ -1,23 +1,47 @@
-"""Host RAM."""
+"""Host RAM, and this process's share of it."""
 
 import ctypes
 import sys
 
 import psutil
-import torch
 
-from ..units import GIB
-
-CPU = torch.device("cpu")
+from . import cgroups
+from .machine import Host
 
 
-def available_bytes() -> int:
-    return int(psutil.virtual_memory().available)
+class ProcessSize:
+    """Resident memory, mapped file pages included, as growth over the process with no model loaded."""
+
+    def __init__(self) -> None:
+        self.idle_bytes: int | None = None
+
+    def resident_bytes(self) -> int:
+        return int(psutil.Process().memory_info().rss)
+
+    def high_water_bytes(self) -> int:
+        """The most that the process has ever had."""
+        if sys.platform == "win32":
+            return int(psutil.Process().memory_info().peak_wset)
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def growth_bytes(self) -> int:
+        """The first call, which comes before any prompt runs, sets the idle size. Later ones can lower it."""
+        resident = self.resident_bytes()
+        self.idle_bytes = resident if self.idle_bytes is None else min(self.idle_bytes, resident)
+        return resident - self.idle_bytes
 
 
-def reserve_bytes() -> int:
-    """What weights leave free for activations, output frames and the rest of the system."""
-    return max(2 * GIB, int(psutil.virtual_memory().total) // 10)
+PROCESS = ProcessSize()
+
+
+def survey() -> Host:
+    memory, quota = psutil.virtual_memory(), cgroups.quota()
+    if quota is None:
+        return Host(memory.total, memory.available, PROCESS.growth_bytes())
+    available = min(memory.available, quota.free_bytes)
+    return Host(memory.total, available, PROCESS.growth_bytes(), quota.limit_bytes)
 
 
 def trim() -> None:

@@ -1,66 +1,58 @@
-"""Which devices hold each layer of a model while its stage runs."""
+"""Which devices hold each layer of a model while its stage runs, and whether that fits."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 
 import torch
 
 from ..config import Keyword
-from ..devices.host import CPU
-from ..errors import StagehandError
-from ..units import MIB, size_text
-
-Place = torch.device | Keyword
+from ..devices.machine import CPU
+from ..units import MIB
+from .budget import STAGING_BYTES, Room, allowance
+from .footprints import LayerFootprint, Moment, Way, Working
+from .homes import Homes, find_homes, offload_copy
 
 _MIN_ARENA_BYTES = 64 * MIB
+_PLENTY = Room(1 << 60, 1 << 60, 1 << 60, 1 << 60)
+
+
+class Cause(Enum):
+    ONLOAD = "onload"
+    LAYER = "layer"
+    RESULT = "result"
+    WORKING = "working"
 
 
 @dataclass(frozen=True)
-class Places:
-    """A component's holding stages on this machine."""
-
-    offload: Place
-    onload: Place
-    preparing: Place
-
-
-@dataclass(frozen=True)
-class LayerFootprint:
-    title: str  # of its component
-    places: Places
-    held_bytes: int
-    resident_bytes: int  # on the compute device, where it is held with its patches merged
-    scratch_bytes: int = 0  # for casting and merging it
-    fixture: bool = False  # too small to be worth streaming
-    prefers_ram: bool = False  # under `auto`, a copy in RAM saves reading the file again
-
-    def bytes_on(self, device: torch.device, compute: torch.device) -> int:
-        return self.resident_bytes if device == compute else self.held_bytes
-
-
-@dataclass(frozen=True)
-class Room:
-    """What one model can have on a device, its present copies included."""
-
-    spare_bytes: int  # with nothing evicted
-    budget_bytes: int  # with resting models evicted
-    capacity_bytes: int  # with no allowance for working memory either
+class Shortfall:
+    device: torch.device
+    cause: Cause
+    needed_bytes: int
+    available_bytes: int
+    certain: bool  # of a lower bound, not an estimate
+    limited: bool
+    title: str = ""  # of the file that is the cause
 
 
 @dataclass(frozen=True)
 class StagePlan:
+    working: Working
     holders: tuple[frozenset[torch.device], ...]  # for each layer; empty means only its file
     weight_bytes: Mapping[torch.device, int]
+    working_bytes: Mapping[torch.device, int]  # tensors and streaming buffers
+    allowance_bytes: Mapping[torch.device, int]
     needed_bytes: Mapping[torch.device, int]  # what others must make room for
+    peak_bytes: Mapping[torch.device, int]  # with optional copies, and the move to offload
     arena_bytes: int
-    disk_bytes: int
+    streamed_bytes: int  # come to the compute device on every pass
+    disk_bytes: int  # the part of those that comes from the file
+    shortfalls: tuple[Shortfall, ...]
 
-
-def spread(count: int) -> list[int]:
-    """An order whose every prefix is spread evenly, so that transfers hide behind resident layers and
-    a slightly different budget keeps nearly the same ones."""
-    return sorted(range(count), key=lambda index: index * 0.6180339887 % 1)
+    @property
+    def refusal(self) -> Shortfall | None:
+        return next((each for each in self.shortfalls if each.certain), None)
 
 
 def arena_size(sizes: Sequence[int]) -> int:
@@ -70,124 +62,197 @@ def arena_size(sizes: Sequence[int]) -> int:
     return min(sum(sizes), max(_MIN_ARENA_BYTES, typical * 5 // 2))
 
 
-def wanted_bytes(layers: Sequence[LayerFootprint], device: torch.device, compute: torch.device) -> int:
-    """What the stage would put on the device if there were room for everything."""
-    plenty = Room(1 << 60, 1 << 60, 1 << 60)
-    rooms = dict.fromkeys(devices_of(layers, compute), plenty)
-    return plan_stage(layers, compute, rooms).needed_bytes.get(device, 0)
-
-
 def devices_of(layers: Sequence[LayerFootprint], compute: torch.device) -> set[torch.device]:
     places = {layer.places for layer in layers}
     named = {place for each in places for place in (each.offload, each.onload, each.preparing)}
     return {compute, CPU} | {place for place in named if isinstance(place, torch.device)}
 
 
+def unbounded(layers: Sequence[LayerFootprint], compute: torch.device, working: Working) -> StagePlan:
+    """The stage as it would be with room for everything."""
+    return plan_stage(layers, compute, dict.fromkeys(devices_of(layers, compute), _PLENTY), [working])
+
+
 def plan_stage(
-    layers: Sequence[LayerFootprint], compute: torch.device, rooms: Mapping[torch.device, Room]
-) -> StagePlan:
-    scratch = max((layer.scratch_bytes for layer in layers), default=0)
-    arena = 0
-    homes = _homes(layers, compute, rooms, scratch)
-    if streamed := [layer.held_bytes for layer, home in zip(layers, homes, strict=True) if home != compute]:
-        room = rooms[compute]
-        sizes = [layer.held_bytes for layer in layers if not layer.fixture]
-        arena = max(0, min(arena_size(sizes), max(room.budget_bytes - scratch, room.capacity_bytes // 4)))
-        homes = _homes(layers, compute, rooms, scratch + arena)
-        streamed = [layer.held_bytes for layer, home in zip(layers, homes, strict=True) if home != compute]
-
-    weights: Counter[torch.device] = Counter()
-    for layer, home in zip(layers, homes, strict=True):
-        if home is not None:
-            weights[home] += layer.bytes_on(home, compute)
-    _refuse_overflow(layers, homes, weights, max(streamed, default=0), compute, rooms)
-    needed = weights + Counter({compute: scratch + arena})
-
-    holders = []
-    for layer, home in zip(layers, homes, strict=True):
-        devices = set() if home is None else {home}
-        wish = _offload_copy(layer)
-        if wish not in (None, home, compute) and weights[wish] + layer.held_bytes <= rooms[wish].spare_bytes:
-            weights[wish] += layer.held_bytes
-            devices.add(wish)
-        holders.append(frozenset(devices))
-    on_disk = sum(layer.held_bytes for layer, devices in zip(layers, holders, strict=True) if not devices)
-    return StagePlan(tuple(holders), dict(weights), dict(needed), arena, on_disk)
-
-
-def _homes(
-    layers: Sequence[LayerFootprint], compute: torch.device, rooms: Mapping[torch.device, Room], buffers: int
-) -> list[torch.device | None]:
-    """The device from which each layer reaches compute; None is its file."""
-    left = {device: room.budget_bytes for device, room in rooms.items()}
-    left[compute] -= buffers
-    homes: list[torch.device | None] = [None] * len(layers)
-
-    def put(index: int, device: Place, required: bool) -> None:
-        if homes[index] is None and isinstance(device, torch.device):
-            cost = layers[index].bytes_on(device, compute)
-            if required or cost <= left[device]:
-                homes[index] = device
-                left[device] -= cost
-
-    order = spread(len(layers))
-    preparing = [
-        compute if layer.places.preparing is Keyword.AUTO else layer.places.preparing for layer in layers
-    ]
-    # Layers with no choice go first, so that one file's wishes cannot crowd out another's needs.
-    for index in order:
-        if layers[index].fixture:
-            put(index, compute, required=True)
-        elif preparing[index] in (Keyword.DISK, layers[index].places.onload):
-            put(index, layers[index].places.onload, required=True)
-    for index in order:
-        put(index, preparing[index], required=False)
-    for index in order:
-        put(index, layers[index].places.onload, required=True)
-    for index in order:
-        if layers[index].places.onload is Keyword.AUTO:
-            put(index, CPU, required=False)
-    return homes
-
-
-def _offload_copy(layer: LayerFootprint) -> torch.device | None:
-    """Where a copy stays through the stage, so that going back to offload moves nothing."""
-    offload = layer.places.offload
-    if layer.places.onload is Keyword.DISK or offload is Keyword.DISK:
-        return None
-    if isinstance(offload, torch.device):
-        return offload
-    return CPU if layer.prefers_ram else None
-
-
-def _refuse_overflow(
     layers: Sequence[LayerFootprint],
-    homes: Sequence[torch.device | None],
-    weights: Mapping[torch.device, int],
-    largest_streamed: int,
     compute: torch.device,
     rooms: Mapping[torch.device, Room],
-) -> None:
-    """Only lower bounds refuse: working memory is an estimate, so it does not count here."""
-    for device, room in rooms.items():
-        least = weights[device] + (largest_streamed if device == compute else 0)
-        if least <= max(room.capacity_bytes, 0):
-            continue
-        placed = zip(layers, homes, strict=True)
-        required = [
-            layer for layer, home in placed if home == device == layer.places.onload and not layer.fixture
-        ]
-        where = "in RAM" if device == CPU else f"on {device}"
-        figures = (
-            f"needs {size_text(least)} {where}, where {size_text(max(room.capacity_bytes, 0))} can be had"
+    ways: Iterable[Working],
+    unified: bool = False,
+) -> StagePlan:
+    """The first way that fits, else the one that comes closest. With `unified`, RAM is the card's."""
+    plans = []
+    for working in ways:
+        plans.append(_Attempt(layers, compute, compute if unified else CPU, rooms, working).plan())
+        if not plans[-1].shortfalls:
+            break
+
+    def distance(plan: StagePlan) -> tuple[bool, int]:
+        return bool(plan.refusal), sum(each.needed_bytes - each.available_bytes for each in plan.shortfalls)
+
+    return min(plans, key=distance)
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    layers: Sequence[LayerFootprint]
+    compute: torch.device
+    ram: torch.device
+    rooms: Mapping[torch.device, Room]
+    working: Working
+
+    def plan(self) -> StagePlan:
+        layers, compute = self.layers, self.compute
+        homes, arena = self._place(stop_at_first_miss=False)
+        weights = self._weights(homes)
+        streamed = [layer for layer, home in zip(layers, homes, strict=True) if home != compute]
+        arena = min(arena, sum(layer.held_bytes for layer in streamed if layer.borrows))
+        # Reading ahead is the first thing to give up.
+        device = self._arena_device
+        if arena and weights[device] + self._busy(homes, arena)[device] > self.rooms[device].reach_bytes:
+            left = self.rooms[device].reach_bytes - weights[device] - self._busy(homes, 0)[device]
+            arena = max(0, min(arena, left))
+
+        working, padding = self._beside_weights(homes, arena)
+        busy = working + padding
+        needed = weights + busy
+        holders = []
+        for layer, home in zip(layers, homes, strict=True):
+            devices = set() if home is None else {home}
+            wish = offload_copy(layer, self.ram)
+            if wish not in (None, home, compute) and (
+                weights[wish] + busy[wish] + layer.held_bytes <= self.rooms[wish].spare_bytes
+            ):
+                weights[wish] += layer.held_bytes
+                devices.add(wish)
+            holders.append(frozenset(devices))
+        on_disk = sum(layer.held_bytes for layer, devices in zip(layers, holders, strict=True) if not devices)
+        return StagePlan(
+            self.working,
+            tuple(holders),
+            dict(+weights),
+            dict(working),
+            dict(padding),
+            dict(needed),
+            dict((weights + busy) | self._after_offload()),
+            arena,
+            sum(layer.held_bytes for layer in streamed),
+            on_disk,
+            self._refusals() or self._overruns(needed),
         )
-        if required:
-            others = "disk or auto" if device == CPU else "cpu, disk or auto"
-            raise StagehandError(
-                f"{required[0].title} {figures}. Set onload_device to {others} in its VRAM Config, "
-                "or raise the VRAM Limit if there is one."
-            )
-        raise StagehandError(
-            f"{layers[0].title} {figures}, even one layer at a time. Free memory there, raise the VRAM Limit "
-            "if there is one, or choose another computation_device in its VRAM Config."
-        )
+
+    @property
+    def _arena_device(self) -> torch.device:
+        """GPUs without CUDA have only file reads ahead of time."""
+        return self.compute if self.compute.type == "cuda" else self.ram
+
+    def _place(self, stop_at_first_miss: bool) -> tuple[Homes, int]:
+        def beside(busy: Counter[torch.device]) -> Homes:
+            left = {device: room.budget_bytes - busy[device] for device, room in self.rooms.items()}
+            return find_homes(self.layers, self.compute, self.ram, left, stop_at_first_miss)
+
+        resident: Homes = [self.compute] * len(self.layers)
+        if beside(self._busy(resident, 0)) == resident:
+            return resident, 0
+        arena = arena_size([layer.held_bytes for layer in self.layers if not layer.fixture])
+        return beside(self._busy([None] * len(self.layers), arena)), arena
+
+    def _weights(self, homes: Homes) -> Counter[torch.device]:
+        weights: Counter[torch.device] = Counter()
+        for layer, home in zip(self.layers, homes, strict=True):
+            if home is not None:
+                weights[home] += layer.bytes_on(home, self.compute)
+        return weights
+
+    def _busy(self, homes: Homes, arena: int) -> Counter[torch.device]:
+        working, padding = self._beside_weights(homes, arena)
+        return working + padding
+
+    def _beside_weights(
+        self, homes: Homes, arena: int
+    ) -> tuple[Counter[torch.device], Counter[torch.device]]:
+        """Working memory and its allowance, by device."""
+        working, compute = self.working, self.compute
+        peak, spare = self._peak(homes, arena), allowance(compute)
+        padded = int(peak.padded_bytes * (1 + spare.share)) + spare.fixed_bytes
+        sizes, padding = Counter({compute: peak.tensor_bytes}), Counter({compute: padded - peak.tensor_bytes})
+        if compute == self.ram:
+            # The result is made as the working memory goes, unless it is filled piece by piece.
+            sizes[compute] += 0 if working.way is Way.WHOLE else working.result_bytes
+            sizes[compute] = max(sizes[compute], working.host_bytes)
+        else:
+            sizes[self.ram] += working.host_bytes
+        sizes[self._arena_device] += arena
+        if arena and compute.type == "cuda":
+            sizes[self.ram] += STAGING_BYTES
+        return sizes, padding
+
+    def _peak(self, homes: Homes, arena: int) -> Moment:
+        """Activations, with the passing copies of the layer that runs at that moment."""
+        working, compute = self.working, self.compute
+        tensors, padded = working.peak.tensor_bytes, working.peak.padded_bytes
+        lent = arena if self._arena_device == compute else 0
+        for layer, home in zip(self.layers, homes, strict=True):
+            moment = working.peak if working.layers is None else working.layers.get(layer.name)
+            copies = layer.cast_bytes + layer.merge_bytes
+            if home == compute and layer.merge_bytes:
+                moment = Moment()  # merged once, before anything runs
+            elif home != compute and not (layer.borrows and layer.held_bytes <= lent):
+                copies += layer.held_bytes
+            if moment and copies:
+                tensors = max(tensors, moment.tensor_bytes + copies)
+                padded = max(padded, moment.padded_bytes + copies)
+        return Moment(tensors, padded)
+
+    def _after_offload(self) -> Counter[torch.device]:
+        sizes: Counter[torch.device] = Counter()
+        for layer in self.layers:
+            if isinstance(place := layer.places.offload, torch.device):
+                sizes[place] += layer.bytes_on(place, self.compute)
+        sizes[self.ram] += self.working.result_bytes
+        return Counter({device: min(size, self.rooms[device].spare_bytes) for device, size in sizes.items()})
+
+    def _refusals(self) -> tuple[Shortfall, ...]:
+        """Lower bounds, each of which only falls as any device grows."""
+        compute, working = self.compute, self.working
+        required: Counter[torch.device] = Counter()
+        titles: dict[torch.device, str] = {}
+        largest, largest_title = 0, ""
+        has_demands = any(layer.places.onload not in (Keyword.AUTO, Keyword.DISK) for layer in self.layers)
+        homes = self._place(stop_at_first_miss=True)[0] if has_demands else [None] * len(self.layers)
+        for layer, home in zip(self.layers, homes, strict=True):
+            if layer.fixture:
+                required[compute] += layer.resident_bytes
+            elif home is not None and home == layer.places.onload:
+                required[home] += layer.bytes_on(home, compute)
+                titles.setdefault(home, layer.title)
+            runs = working.layers is None or layer.name in working.layers
+            if runs and not layer.fixture and not home == layer.places.onload == compute:
+                largest, largest_title = max((largest, largest_title), (layer.held_bytes, layer.title))
+
+        refusals = []
+        for device, room in sorted(self.rooms.items(), key=lambda item: str(item[0])):
+            bounds = [(Cause.ONLOAD, 0, titles[device])] if device in titles else []
+            if device == compute:
+                bounds.append((Cause.LAYER, largest, largest_title))
+            if device == self.ram:
+                bounds.append((Cause.RESULT, working.result_bytes, ""))
+            if device == compute:
+                bounds.append((Cause.WORKING, working.least_bytes, titles.get(device, "")))
+            for cause, beside, title in bounds:
+                least, capacity = required[device] + beside, max(room.capacity_bytes, 0)
+                if least > capacity:
+                    refusals.append(Shortfall(device, cause, least, capacity, True, room.limited, title))
+                    break
+        return tuple(refusals)
+
+    def _overruns(self, needed: Mapping[torch.device, int]) -> tuple[Shortfall, ...]:
+        overruns = []
+        for device, size in sorted(needed.items(), key=lambda item: str(item[0])):
+            if size > (room := self.rooms[device]).reach_bytes:
+                is_result = device == self.ram and 2 * self.working.host_bytes >= size
+                cause = (
+                    Cause.RESULT if is_result else Cause.WORKING if device == self.compute else Cause.ONLOAD
+                )
+                overruns.append(Shortfall(device, cause, size, max(room.reach_bytes, 0), False, room.limited))
+        return tuple(overruns)

@@ -1,5 +1,6 @@
 """Putting real weights into each module for its call, and placeholders back afterwards."""
 
+import time
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..errors import StagehandError
 from .layer import Layer
-from .ledger import Machine
+from .ledger import Surroundings
 from .order import LayerOrder
 from .stream import Stream
 
@@ -20,9 +21,13 @@ class Binder:
     without calling the block."""
 
     def __init__(
-        self, layers: list[Layer], open_stream: Callable[[LayerOrder], Stream | None], machine: Machine
+        self,
+        layers: list[Layer],
+        open_stream: Callable[[LayerOrder], Stream | None],
+        surroundings: Surroundings,
     ) -> None:
-        self._outside_forward = machine.outside_forward
+        self._outside_forward = surroundings.outside_forward
+        self.waited_s = 0.0
         self.stream: Stream | None = None
         self._layers = layers
         self._open_stream = open_stream
@@ -65,7 +70,7 @@ class Binder:
                 f"{layer.component.title} comes from a Stagehand Loader, which cannot train: a layer's "
                 "weights are gone before the backward pass. Load this model with a stock loader."
             )
-        fetched = {}
+        fetched, start = {}, time.perf_counter()
         if layer.borrows:
             self._order.ran(layer.name)
             if not self._opened:
@@ -74,6 +79,7 @@ class Binder:
                 fetched = self.stream.acquire(layer)
         for slot in layer.slots:
             slot.bind(slot.value(fetched.get(slot)))
+        self.waited_s += time.perf_counter() - start
 
     def _leave(self, layer: Layer, args: tuple[Any, ...]) -> None:
         self._depth[layer] = max(0, self._depth.get(layer, 0) - 1)

@@ -9,7 +9,7 @@ import sys
 
 import torch
 
-from ..devices.host import CPU
+from ..devices.machine import CPU
 from ..units import KIB
 
 log = logging.getLogger(__name__)

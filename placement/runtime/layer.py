@@ -1,12 +1,13 @@
 """The unit that moves: a module's own weights, without those of its children."""
 
 import weakref
+from collections.abc import Container
 from dataclasses import dataclass
 
 import torch
 
-from ..devices.host import CPU
-from ..planning.stage_plan import LayerFootprint, Places
+from ..devices.machine import CPU
+from ..planning.footprints import LayerFootprint, Places
 from ..units import MIB
 from .host_memory import Pinner
 from .slot import Slot
@@ -42,17 +43,19 @@ class Layer:
     def slots(self) -> list[Slot]:
         return [slot for slot in self.all_slots if slot.managed]
 
-    def footprint(self, places: Places) -> LayerFootprint:
+    def footprint(self, places: Places, to_patch: Container[str] = ()) -> LayerFootprint:
+        """`to_patch` names weights that will get a patch, as the model's state dict does."""
         slots = self.slots
-        patched = [slot for slot in slots if slot.patch]
-        merging = sum(_MERGE_BYTES_PER_ELEMENT * slot.table[slot.name].numel() for slot in patched)
+        patched = [slot for slot in slots if slot.patch or f"{self.name}.{slot.name}" in to_patch]
         return LayerFootprint(
+            name=self.name,
             title=self.component.title,
             places=places,
             held_bytes=sum(slot.held_bytes for slot in slots),
-            resident_bytes=sum(slot.ready_bytes if slot.patch else slot.held_bytes for slot in slots),
-            scratch_bytes=merging
-            + sum(slot.ready_bytes for slot in slots if slot.ready_bytes != slot.held_bytes),
+            resident_bytes=sum(slot.ready_bytes if slot in patched else slot.held_bytes for slot in slots),
+            cast_bytes=sum(slot.ready_bytes for slot in slots if slot.ready_bytes != slot.held_bytes),
+            merge_bytes=sum(_MERGE_BYTES_PER_ELEMENT * slot.table[slot.name].numel() for slot in patched),
+            borrows=self.borrows,
             fixture=self.fixture,
             prefers_ram=bool(patched) or self.bytes_on(CPU) > 0,
         )

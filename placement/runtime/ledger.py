@@ -4,18 +4,26 @@ from __future__ import annotations
 
 import weakref
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol
 
 import torch
 
-from ..planning.stage_plan import Room
+from ..config import Limit
+from ..devices.machine import CPU
+from ..planning.budget import Room, room_of
+from .meter import used_bytes
 
 if TYPE_CHECKING:
     from .residency import Residency
 
 
-class Machine(Protocol):
+class Surroundings(Protocol):
     """What the ledger needs from the program around it."""
+
+    @property
+    def ram(self) -> torch.device:
+        """The CPU, or the card whose memory is the host's."""
 
     def free_bytes(self, device: torch.device) -> int: ...
 
@@ -33,8 +41,9 @@ class Machine(Protocol):
 
 
 class Ledger:
-    def __init__(self, machine: Machine) -> None:
-        self.machine = machine
+    def __init__(self, surroundings: Surroundings) -> None:
+        self.surroundings = surroundings
+        self.limit = Limit()  # of the run that is under way, or else the last one
         # Least recently used first. Weak, because a model's memory goes with its last user.
         self._models: weakref.WeakKeyDictionary[Residency, None] = weakref.WeakKeyDictionary()
 
@@ -46,25 +55,46 @@ class Ledger:
         self._models.pop(model, None)
         self._models[model] = None
 
-    def bytes_on(self, device: torch.device) -> int:
-        return sum(model.bytes_on(device) for model in self.models)
+    def pool(self, device: torch.device) -> set[torch.device]:
+        """The devices that draw on the same memory as this one."""
+        shared = {CPU, self.surroundings.ram}
+        return shared if device in shared else {device}
 
-    def room(self, model: Residency, device: torch.device, working_bytes: int = 0) -> Room:
-        own = model.bytes_on(device)
-        others = [other for other in self.models if other is not model]
-        resting = sum(other.bytes_on(device) for other in others if not other.running)
-        running = sum(other.bytes_on(device) for other in others if other.running)
-        capacity = self.machine.free_bytes(device) + own + resting
-        budget = capacity - self.machine.reserve_bytes(device)
-        if (limit := model.limit.on(device)) is not None:
-            capacity, budget = min(capacity, limit - running), min(budget, limit - running)
-        return Room(budget - working_bytes - resting, budget - working_bytes, capacity)
+    def limit_on(self, device: torch.device) -> int | None:
+        is_ram = CPU in self.pool(device)
+        return self.limit.on(self.surroundings.ram if is_ram else device, is_ram)
+
+    def beside_bytes(self, model: Residency, device: torch.device) -> int:
+        """What the process holds there that is not this model's."""
+        pool = self.pool(device)
+        held = sum(other.bytes_on(each) for other in self.models if other is not model for each in pool)
+        return max(held, sum(used_bytes(each) - model.bytes_on(each) for each in pool))
+
+    def room(self, model: Residency, device: torch.device, coming_bytes: int = 0) -> Room:
+        """`coming_bytes` are promised to others, who have not taken them yet."""
+        pool = self.pool(device)
+        own, resting, running = 0, 0, 0
+        for other in self.models:
+            size = sum(map(other.bytes_on, pool))
+            if other is model:
+                own = size
+            elif other.running:
+                running += size
+            else:
+                resting += size
+        fixed = max(running, sum(map(used_bytes, pool)) - own - resting)
+        device = CPU if CPU in pool else device
+        attainable = self.surroundings.free_bytes(device) + own + resting
+        reserve = self.surroundings.reserve_bytes(device)
+        room = room_of(attainable + fixed, reserve, self.limit_on(device), fixed + coming_bytes, resting)
+        return replace(room, capacity_bytes=min(room.capacity_bytes - running, attainable))
 
     def evict(self, device: torch.device, size_bytes: int, keep: Residency) -> None:
         """Free that much on the device from resting models, and no more."""
         for model in self.models:
-            if size_bytes > 0 and model is not keep and not model.running and model.bytes_on(device):
-                size_bytes -= model.give_way(device, size_bytes)
+            for each in self.pool(device):
+                if size_bytes > 0 and model is not keep and not model.running and model.bytes_on(each):
+                    size_bytes -= model.give_way(each, size_bytes)
 
     def offload_all(self, keep: Residency | None = None, refill: bool = True) -> None:
         for model in self.models:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
+import time
 import weakref
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 
 import torch
 
-from ..config import Keyword, Limit
-from ..devices.host import CPU
+from ..config import Limit
+from ..devices.machine import CPU
 from ..errors import StagehandError
 from ..planning import stage_plan
-from ..planning.stage_plan import LayerFootprint, Places, StagePlan
-from ..units import size_text
+from ..planning.budget import STAGING_BYTES
+from ..planning.footprints import LayerFootprint, Working
+from ..planning.homes import offload_holders, spread
+from ..planning.stage_plan import StagePlan
 from ..weights.file import WeightFile
 from .binder import Binder
 from .host_memory import Pinner
@@ -23,7 +25,7 @@ from .ledger import Ledger
 from .order import LayerOrder
 from .slot import Merge, Patch, Slot
 from .stream import Stream, arena_bytes_for
-from .transfer import STAGING_BYTES, CudaLink, HostLink
+from .transfer import CudaLink, HostLink
 
 log = logging.getLogger(__name__)
 
@@ -41,18 +43,24 @@ class Residency:
     ) -> None:
         self.layers = layers
         self.files = files
-        self.limit = limit
+        self.limit = limit  # of its Loader
         self.device = self._configured_device = device
         self.plan: StagePlan | None = None  # None in the offload stage
         self.running = False
+        self._moving_s = 0.0
         self._ledger = ledger
         owner = weakref.proxy(self)  # no cycle, so that the memory goes when the model does
-        self._binder = Binder(layers, lambda order: owner._open_stream(order), ledger.machine)
+        self._binder = Binder(layers, lambda order: owner._open_stream(order), ledger.surroundings)
         ledger.touch(self)
 
     @property
     def title(self) -> str:
         return " + ".join(dict.fromkeys(layer.component.title for layer in self.layers))
+
+    @property
+    def waited_s(self) -> float:
+        """How long compute has stood still for this model's weights, in all."""
+        return self._moving_s + self._binder.waited_s
 
     def bytes_on(self, device: torch.device) -> int:
         stream = self._binder.stream
@@ -64,8 +72,9 @@ class Residency:
         return stage_plan.devices_of(self._footprints(self.device), self.device)
 
     def wanted_bytes(self, device: torch.device, compute: torch.device) -> int:
-        wanted = stage_plan.wanted_bytes(self._footprints(compute), device, compute)
-        return min(wanted, self.limit.on(device) or wanted)
+        plan = stage_plan.unbounded(self._footprints(compute), compute, Working())
+        wanted = plan.needed_bytes.get(device, 0) - plan.allowance_bytes.get(device, 0)
+        return min(wanted, self._ledger.limit_on(device) or wanted)
 
     def unbind(self) -> None:
         """Placeholders in every module, and no stream."""
@@ -84,28 +93,31 @@ class Residency:
                 if slot.overlay:
                     self._binder.unbind(layer)
 
-    def onload(self, device: torch.device, working_bytes: int) -> None:
-        """Plan the stage and move the weights. `working_bytes` stay free on the compute device."""
+    def plan_stage(self, device: torch.device, ways: Iterable[Working], guest_bytes: int = 0) -> StagePlan:
+        """For memory as it is now. `guest_bytes` of other models are about to come to the same device."""
         self.unbind()
+        footprints = self._footprints(device)
+        rooms = {
+            each: self._ledger.room(self, each, guest_bytes if each == device else 0)
+            for each in stage_plan.devices_of(footprints, device)
+        }
+        unified = device == self._ledger.surroundings.ram != CPU
+        return stage_plan.plan_stage(footprints, device, rooms, ways, unified)
+
+    def onload(self, device: torch.device, plan: StagePlan, guest_bytes: int = 0) -> None:
+        """Make room and move the weights."""
         self._ledger.touch(self)
-        self.device = device
+        self.device, self.plan = device, plan
         for layer in self.layers:
             for slot in layer.all_slots:
                 slot.compute_on(device)
-        footprints = self._footprints(device)
-        rooms = {
-            each: self._ledger.room(self, each, working_bytes if each == device else 0)
-            for each in stage_plan.devices_of(footprints, device)
-        }
-        plan = stage_plan.plan_stage(footprints, device, rooms)
-        if plan != self.plan:
-            log.info("Stagehand: %s computes on %s, with %s.", self.title, device, _summary(plan))
-        self.plan = plan
+        start = time.perf_counter()
         # Cards first: what they evict may land in RAM.
         for each in sorted(plan.needed_bytes, key=lambda each: each == CPU):
-            spare = rooms[each].spare_bytes if each != CPU else self._ledger.room(self, CPU).spare_bytes
-            self._ledger.evict(each, plan.needed_bytes[each] - spare, keep=self)
+            room = self._ledger.room(self, each, guest_bytes if each == device else 0)
+            self._ledger.evict(each, plan.needed_bytes[each] - room.spare_bytes, keep=self)
         self._move(plan.holders)
+        self._moving_s += time.perf_counter() - start
 
     def begin_run(self, long: bool) -> None:
         self.running = True
@@ -125,20 +137,13 @@ class Residency:
         if self.plan is None:
             return
         self.plan = None
-        unused: dict[torch.device, int] = {}
-        holders: list[Set[torch.device]] = []
-        for layer, footprint in zip(self.layers, self._footprints(self.device), strict=True):
-            place, now = footprint.places.offload, layer.devices()
-            if not isinstance(place, torch.device):
-                holders.append(now if place is Keyword.AUTO else set())
-            elif place in now or not refill or place == avoid:
-                holders.append(now & {place})
-            else:
-                if place not in unused:
-                    unused[place] = self._unused_bytes(place)
-                unused[place] -= footprint.bytes_on(place, self.device)
-                holders.append({place} if unused[place] >= 0 else set())
-        trouble = "There is no room for all of it." if min(unused.values(), default=0) < 0 else None
+        holders, all_fit = offload_holders(
+            self._footprints(self.device),
+            [layer.devices() for layer in self.layers],
+            self.device,
+            lambda place: self._unused_bytes(place) if refill and place != avoid else None,
+        )
+        trouble = None if all_fit else "There is no room for all of it."
         try:
             self._move(holders)
         except (StagehandError, torch.cuda.OutOfMemoryError) as error:
@@ -156,20 +161,19 @@ class Residency:
         if not self.running:
             self.offload(avoid=device)
         excess = size_bytes - (before - self.bytes_on(device))
-        ram_left = self._unused_bytes(CPU)
-        for index in reversed(stage_plan.spread(len(self.layers))):
+        ram_left = 0 if CPU in self._ledger.pool(device) else self._unused_bytes(CPU)
+        for index in reversed(spread(len(self.layers))):
             layer = self.layers[index]
             if excess <= 0:
                 break
             excess -= layer.bytes_on(device)
-            places = layer.component.places
-            if device != CPU and places.offload is not Keyword.DISK and places.onload is not Keyword.DISK:
+            if layer.component.places.may_wait_in_ram:
                 for slot in layer.slots:
                     if device in slot.copies and CPU not in slot.copies and slot.held_bytes <= ram_left:
                         ram_left -= slot.held_bytes
                         slot.hold(CPU)
             layer.drop(device)
-        self._ledger.machine.return_memory()
+        self._ledger.surroundings.return_memory()
         return before - self.bytes_on(device)
 
     def release(self) -> None:
@@ -180,39 +184,35 @@ class Residency:
 
     def _move(self, holders: Sequence[Set[torch.device]], fill: bool = True) -> None:
         """A cancel stops the filling, and ComfyUI raises it when the first layer runs."""
-        machine = self._ledger.machine
+        surroundings = self._ledger.surroundings
         pinner = self._pinner(for_staging=False)
         moves = [(layer, layer.devices(), wanted) for layer, wanted in zip(self.layers, holders, strict=True)]
         # Layers that leave a device go first, to make room for those that arrive.
         moves.sort(key=lambda move: (not move[1] - move[2], bool(move[2] - move[1])))
         try:
             for layer, now, wanted in moves:
-                if fill and not machine.cancelled():
+                if fill and not surroundings.cancelled():
                     # The compute device comes last, so that it is filled from another copy, not the file.
                     for device in sorted(wanted, key=lambda device: device == self.device):
                         layer.hold(device, pinner)
                 for device in now - wanted:
                     layer.drop(device)
         finally:
-            machine.return_memory()
+            surroundings.return_memory()
 
     def _unused_bytes(self, device: torch.device) -> int:
         return self._ledger.room(self, device).spare_bytes - self.bytes_on(device)
 
     def _footprints(self, compute: torch.device) -> list[LayerFootprint]:
-        def follow(places: Places) -> Places:
-            # When a node sends the model to another device, stages that shared the old one go along.
-            stages = dataclasses.astuple(places)
-            return Places(*(compute if place == self._configured_device else place for place in stages))
-
-        places = {
-            component: follow(component.places) for component in {layer.component for layer in self.layers}
-        }
+        # When a node sends the model to another device, stages that shared the old one go along.
+        components = {layer.component for layer in self.layers}
+        places = {each: each.places.moved(self._configured_device, compute) for each in components}
         return [layer.footprint(places[layer.component]) for layer in self.layers]
 
     def _pinner(self, for_staging: bool) -> Pinner:
-        limit = STAGING_BYTES if self.limit.pinned_bytes is None else self.limit.pinned_bytes
-        if self.device.type != "cuda" or not self._ledger.machine.allows_pinning():
+        pinned_bytes = self._ledger.limit.pinned_bytes
+        limit = STAGING_BYTES if pinned_bytes is None else pinned_bytes
+        if self.device.type != "cuda" or not self._ledger.surroundings.allows_pinning():
             limit = 0
         return Pinner(self.device, limit if for_staging else limit - STAGING_BYTES)
 
@@ -226,7 +226,11 @@ class Residency:
         missing = {layer: list(filter(is_missing, layer.slots)) for layer in self.layers if layer.borrows}
         missing = {layer: slots for layer, slots in missing.items() if slots}
         sizes = [arena_bytes_for(slots) for slots in missing.values()]
-        size_bytes = min(sum(sizes), (self.plan and self.plan.arena_bytes) or stage_plan.arena_size(sizes))
+        # A model that gave way after it was planned streams more than its plan says.
+        planned = self.plan and self.plan.streamed_bytes
+        size_bytes = min(
+            sum(sizes), self.plan.arena_bytes if self.plan and planned else stage_plan.arena_size(sizes)
+        )
         if not size_bytes:
             return None
         link = (
@@ -235,11 +239,3 @@ class Residency:
             else HostLink(size_bytes)
         )
         return Stream(missing, link, order)
-
-
-def _summary(plan: StagePlan) -> str:
-    held = [
-        f"{size_text(size)} {'in RAM' if device == CPU else f'on {device}'}"
-        for device, size in plan.weight_bytes.items()
-    ]
-    return ", ".join([*held, f"{size_text(plan.disk_bytes)} streamed from disk"] if plan.disk_bytes else held)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..devices.host import CPU
+from ..devices.machine import CPU
 from ..weights.placeholder import Cell, Placeholder
 from ..weights.source import Held, Source, cast
 from .host_memory import Pinner

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from ..devices.host import CPU
-from ..units import KIB, MIB
+from ..devices.machine import CPU
+from ..planning.budget import STAGING_BYTES
+from ..units import KIB
 from ..weights.source import Held, Source
 from .host_memory import Pinner, allocate
 
-STAGING_BYTES = 64 * MIB
 _STAGING_SLOTS = 8
 _PIECE_BYTES = STAGING_BYTES // _STAGING_SLOTS
 _MIN_STAGING_BYTES = 256 * KIB

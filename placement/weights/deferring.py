@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..devices.host import CPU
+from ..devices.machine import CPU
 from .file import WeightFile
 from .placeholder import DEFERRING, Cell, Placeholder
 from .source import Stored, Zeros

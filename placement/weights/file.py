@@ -34,14 +34,15 @@ class WeightFile:
         if not path.lower().endswith(SUFFIXES):
             raise StagehandError(
                 f"{name} is not a .safetensors or .sft file, and Stagehand reads only those. "
-                "Choose the model's safetensors version, or load this one with a stock loader."
+                "Choose the model's safetensors version, or load this one with a stock loader.",
+                "bad_file",
             )
         try:
             with open(path, "rb") as stream:
                 self.identity = Identity.of(os.fstat(stream.fileno()))
                 self.header = read_header(stream, self.identity.size_bytes)
         except BadHeader as fault:
-            raise StagehandError(f"{name} cannot be read: {fault}. Download it again.") from None
+            raise StagehandError(f"{name} cannot be read: {fault}. Download it again.", "bad_file") from None
         except OSError as error:
             raise self._unreadable(error) from None
 
@@ -59,7 +60,8 @@ class WeightFile:
         if done < len(buffer) or not unchanged:
             raise StagehandError(
                 f"{self.name} was replaced or cut short while Stagehand was using it. "
-                "Queue the workflow again to load the file as it is now."
+                "Queue the workflow again to load the file as it is now.",
+                "bad_file",
             )
         with self._counting:
             self.bytes_read += done
@@ -67,5 +69,6 @@ class WeightFile:
     def _unreadable(self, error: OSError) -> StagehandError:
         return StagehandError(
             f"{self.name} cannot be read: {error.strerror or error}. Check that the file is still there, "
-            "that its drive is connected and that ComfyUI may read it, then queue the workflow again."
+            "that its drive is connected and that ComfyUI may read it, then queue the workflow again.",
+            "bad_file",
         )

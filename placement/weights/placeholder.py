@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from ..devices.host import CPU
+from ..devices.machine import CPU
 from .source import Derived, Held, Source, Zeros, cast
 
 aten = torch.ops.aten

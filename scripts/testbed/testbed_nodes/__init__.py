@@ -13,6 +13,7 @@ class TestbedConditioning:
     __test__ = False  # pytest collects classes by this name prefix
     CATEGORY = "testbed"
     FUNCTION = "draw"
+    STAGEHAND_WEIGHTLESS = True
     RETURN_TYPES = ("CONDITIONING",)
 
     @classmethod

@@ -1,0 +1,1 @@
+"""Reading a graph into a workload, without running it."""

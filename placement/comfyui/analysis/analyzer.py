@@ -1,0 +1,52 @@
+"""From a graph to its plan."""
+
+import asyncio
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from ...devices.machine import Machine
+from ...errors import Finding
+from ...planning.plan import Plan
+from ...planning.run_plan import plan_run
+from ..target import Target
+from .prompt import Prompt
+from .reading import Reading
+from .walk import walk
+
+T = TypeVar("T")
+
+# One at a time, off the server's event loop. The thread starts with the first analysis.
+_WORKER = ThreadPoolExecutor(1, thread_name_prefix="analyzer")
+
+
+@dataclass(frozen=True)
+class Analysis:
+    plan: Plan
+    needed: Collection[str]  # the nodes that are sure to run
+    has_output: bool
+
+    def to_json(self) -> dict[str, Any]:
+        return {"ready_to_run": self.plan.valid and self.has_output, "placement_plan": self.plan.to_json()}
+
+
+def analyze(graph: Any, machine: Machine | None = None, outputs: Collection[str] | None = None) -> Analysis:
+    """For this machine unless one is given, and for all output nodes unless some are."""
+    prompt = Prompt(graph)
+    reading = Reading(Target(machine, is_live=False) if machine else Target.live(), prompt)
+    roots = [each for each in prompt.output_ids() if outputs is None or each in outputs]
+    if not roots:
+        reading.warnings.append(
+            Finding("no_output", "The graph has no output node. Add one, such as Save Image.")
+        )
+    needed = walk(prompt, reading, roots or prompt.last_ids())
+    workload = reading.workload(needed)
+    workload = replace(workload, blockers=(*prompt.unknown_types(), *workload.blockers))
+    return Analysis(
+        plan_run(workload, reading.target.machine, reading.target.reserve_bytes), needed, bool(roots)
+    )
+
+
+def in_background(work: Callable[[], T]) -> "asyncio.Future[T]":
+    return asyncio.get_running_loop().run_in_executor(_WORKER, work)

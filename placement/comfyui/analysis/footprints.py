@@ -1,0 +1,137 @@
+"""The exact sizes of models, from the headers of their files."""
+
+import os
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import comfy.lora
+import comfy.lora_convert
+import torch
+
+from ...config import ModelConfig, Role, Stage, dtype_name
+from ...errors import StagehandError
+from ...planning.footprints import ComponentFootprint, LayerFootprint
+from ...recent import Recent
+from ...runtime.layer import Layer
+from ...tracing.weightless import NoRandomness, apart
+from ...weights.deferring import deferring, placeholders
+from ...weights.file import Identity, WeightFile
+from ..detection import ModelFile
+from ..recipes import Built, Recipe, inspect_files
+from ..twins import twin_key
+from .values import Model
+
+_FILES: Recent[ModelFile] = Recent(32)
+_HEADERS: Recent[WeightFile | None] = Recent(32)
+_PATCHED: Recent[frozenset[str]] = Recent(256)
+_LAYERS: Recent[tuple[LayerFootprint, ...]] = Recent(64)
+_SIZES: weakref.WeakKeyDictionary[torch.nn.Module, tuple[int, int, str, str]] = weakref.WeakKeyDictionary()
+
+
+def identity(path: str) -> Hashable:
+    try:
+        return path, Identity.of(os.stat(path))
+    except OSError:
+        return path, None  # reading it gives the error
+
+
+def inspected(config: ModelConfig) -> ModelFile:
+    def inspect() -> ModelFile:
+        with apart(), NoRandomness():
+            return inspect_files([config])[0]
+
+    return replace(_FILES.get_or_make((identity(config.path), config.folder), inspect), config=config)
+
+
+def header_of(path: str) -> WeightFile | None:
+    """None for a file that is not safetensors."""
+
+    def read() -> WeightFile | None:
+        try:
+            return WeightFile(path, os.path.basename(path))
+        except StagehandError:
+            return None
+
+    return _HEADERS.get_or_make(identity(path), read)
+
+
+def component_footprint(node_id: str, recipe: Recipe, twin: Built, managed: bool) -> ComponentFootprint:
+    if twin.model not in _SIZES:
+        _SIZES[twin.model] = _sizes(twin, recipe.role)
+    held_bytes, built_bytes, held_dtype, compute_dtype = _SIZES[twin.model]
+    largest = max(recipe.parts, key=lambda part: part.file.weights.identity.size_bytes)
+    dtypes = dict.fromkeys(Stage, held_dtype if managed else compute_dtype) | {
+        Stage.COMPUTATION: compute_dtype
+    }
+    return ComponentFootprint(
+        id=f"{node_id}:{recipe.role.value}",
+        role=recipe.role.value,
+        title=" + ".join(dict.fromkeys(part.component.title for part in recipe.parts)),
+        node_id=node_id,
+        weight_bytes=held_bytes if managed else built_bytes,
+        managed=managed,
+        device=largest.device,
+        places=largest.component.places if managed else None,
+        dtypes=dtypes,
+    )
+
+
+def _sizes(twin: Built, role: Role) -> tuple[int, int, str, str]:
+    """Bytes as held and as ComfyUI builds it, the main dtype as held, and that of its activations."""
+    weights = [weight for layer in twin.layers for slot in layer.all_slots for weight in slot.weights]
+    held: Counter[torch.dtype] = Counter()
+    for weight in weights:
+        held[weight.held.dtype] += weight.held.size_bytes
+    model: Any = twin.model
+    if role is Role.DIFFUSION:
+        compute = model.manual_cast_dtype or model.get_dtype()
+    else:
+        compute = twin.stock.vae_dtype if role is Role.VAE else torch.float32
+    built = sum(weight.source.size_bytes for weight in weights)
+    return held.total(), built, dtype_name(held.most_common(1)[0][0]), dtype_name(compute)
+
+
+def layer_footprints(model: Model, device: torch.device) -> tuple[LayerFootprint, ...]:
+    """The twin may have been built for another Loader, so the places come from this one's recipe."""
+    recipe, twin = model.recipe, model.twin
+    components = tuple(part.component for part in recipe.parts)
+    loras = frozenset(identity(lora.path) for lora in model.loras)
+
+    def measure() -> Iterator[LayerFootprint]:
+        patched = {
+            key for path in {lora.path for lora in model.loras} for key in _patched_weights(model, path)
+        }
+        own = {id(built.component): each for built, each in zip(twin.parts, components, strict=True)}
+        for layer in twin.layers:
+            component = own[id(layer.component)]
+            places = component.places.moved(recipe.parts[0].device, device)
+            yield replace(layer.footprint(places, patched), title=component.title)
+
+    key = (twin_key(recipe), components, recipe.parts[0].device, device, loras)
+    return _LAYERS.get_or_make(key, lambda: tuple(measure()))
+
+
+def _patched_weights(model: Model, lora_path: str) -> frozenset[str]:
+    """By ComfyUI's own table of the names that LoRAs give to weights."""
+
+    def match() -> frozenset[str]:
+        if (file := header_of(lora_path)) is None:
+            return frozenset(_weight_name(layer) for layer in model.twin.layers if layer.borrows)
+        names = comfy.lora.model_lora_keys_unet
+        if model.recipe.role is Role.TEXT_ENCODER:
+            names = comfy.lora.model_lora_keys_clip
+        with apart(), deferring():
+            targets = names(model.twin.model, {})
+            parts = (name.split(".") for name in comfy.lora_convert.convert_lora(placeholders(file)))
+        prefixes = {".".join(each[:end]) for each in parts for end in range(1, len(each))}
+        found = (targets[prefix] for prefix in prefixes & targets.keys())
+        return frozenset(each if isinstance(each, str) else each[0] for each in found)
+
+    return _PATCHED.get_or_make((twin_key(model.recipe, held=False), identity(lora_path)), match)
+
+
+def _weight_name(layer: Layer) -> str:
+    return f"{layer.name}.weight"

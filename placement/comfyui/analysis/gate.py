@@ -1,0 +1,103 @@
+"""Refusing an invalid plan when it is queued.
+
+A prompt handler cannot refuse, and a node's validator is not shown the prompt. So the handler leaves the
+request in a context variable, where the validators of that request find it.
+"""
+
+import asyncio
+import logging
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from comfy_execution.utils import get_executing_context
+
+from ...devices.host import PROCESS
+from ...errors import StagehandError
+from ..runs import RUNS
+from .analyzer import Analysis, analyze, in_background
+
+log = logging.getLogger(__name__)
+
+_WAIT_SECONDS = 120
+# ComfyUI checks these itself, and drops only the branch that has them.
+_LEFT_TO_COMFYUI = ("bad_link", "bad_value", "cycle", "unknown_node", "missing_input")
+# The Loader logs what it adjusts, and a stock loader is the user's choice.
+_LOGGED = ("tight", "tiled", "split", "reserve", "foreign_process")
+
+
+@dataclass
+class _Request:
+    body: dict[str, Any]
+    analysis: "asyncio.Future[Analysis | None] | None" = None
+    told_by: str | None = None
+
+
+_REQUEST: ContextVar[_Request | None] = ContextVar("stagehand_request", default=None)
+
+
+def on_prompt(body: dict[str, Any]) -> dict[str, Any]:
+    PROCESS.growth_bytes()  # the first call takes the idle size
+    _REQUEST.set(_Request(body))
+    return body
+
+
+async def verdict() -> bool | str:
+    """For a Loader's or staged node's validator. The first to ask gives the reasons; others point to it."""
+    request, analysis, node_id = _REQUEST.get(), await _analysis(), _node_id()
+    if request is None or analysis is None or node_id not in analysis.needed:
+        return True
+    plan = analysis.plan
+    blockers = [each for each in plan.blockers if each.code not in _LEFT_TO_COMFYUI]
+    managed = {each.footprint.id for each in plan.components if each.footprint.managed}
+    own = [each.footprint for each in plan.stages if each.footprint.node_id == node_id]
+    # A node below a Loader falls with it.
+    if not blockers or (
+        request.told_by and all(managed.intersection(each.components) for each in own) and own
+    ):
+        return True
+    if request.told_by:
+        return f"Stagehand refuses the run, for the reasons given at node {request.told_by}."
+    request.told_by = node_id
+    return "\n".join(
+        each.message if each.node_id == node_id else f"Node {each.node_id}: {each.message}"
+        for each in blockers
+    )
+
+
+async def is_needed() -> bool:
+    """False for a node on a branch that a switch may not select."""
+    analysis = await _analysis()
+    return analysis is None or _node_id() in analysis.needed
+
+
+def _node_id() -> str | None:
+    context = get_executing_context()
+    return context and context.node_id
+
+
+async def _analysis() -> Analysis | None:
+    if (request := _REQUEST.get()) is None:
+        return None
+    if request.analysis is None:
+        graph, outputs = request.body.get("prompt"), request.body.get("partial_execution_targets")
+        request.analysis = asyncio.ensure_future(_analyze(graph, outputs))
+    return await request.analysis
+
+
+async def _analyze(graph: Any, outputs: Any) -> Analysis | None:
+    """A fault in the analyzer never stops a run. Each stage is still planned when it starts."""
+    try:
+        analysis = await asyncio.wait_for(
+            in_background(lambda: analyze(graph, outputs=outputs)), _WAIT_SECONDS
+        )
+    except Exception as error:
+        is_bug = not isinstance(error, StagehandError | asyncio.TimeoutError)
+        log.warning("Stagehand: the run goes ahead without a plan: %r", error, exc_info=is_bug)
+        return None
+    if context := get_executing_context():
+        RUNS.expect(context.prompt_id, analysis.plan)
+    for warning in analysis.plan.warnings:
+        if warning.code in _LOGGED:
+            log.warning("Stagehand: before the run: %s", warning.message)
+    return analysis

@@ -1,0 +1,150 @@
+"""The workload as it grows while a graph is read."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ...config import Limit
+from ...devices.machine import CPU
+from ...errors import Finding
+from ...planning.footprints import (
+    ComponentFootprint,
+    Estimate,
+    Release,
+    StageFootprint,
+    Working,
+    Workload,
+)
+from ...tracing.weightless import Weightless
+from ...units import MIB
+from ..passes.demand import Demand, float_bytes
+from ..target import Target
+from .footprints import layer_footprints
+from .prompt import Node, Prompt
+from .values import Guest, Model
+
+# A stage is listed for a node with no model if it makes this much.
+_LARGE_RESULT_BYTES = 64 * MIB
+_MAX_OPERATIONS_PER_NODE = 5_000
+
+
+class Reading:
+    def __init__(self, target: Target, prompt: Prompt) -> None:
+        self.target = target
+        self.prompt = prompt
+        self.faults: list[Finding] = []
+        self.warnings: list[Finding] = []
+        self.limits: dict[str, Limit] = {}  # by Loader
+        self.paths: dict[str, set[str]] = {}  # the files of each managed component
+        self.steps: list[StageFootprint | Release] = []
+        self._components: dict[str, ComponentFootprint] = {}
+        self._used: set[str] = set()
+        self._small_result_bytes = 0
+        self._mode = Weightless(0)
+
+    def add_component(self, footprint: ComponentFootprint) -> ComponentFootprint:
+        self._components[footprint.id] = footprint
+        return footprint
+
+    def warn(self, node: Node, code: str, message: str) -> None:
+        self.warnings.append(Finding(code, message, node.id))
+
+    def add_stage(
+        self,
+        node: Node,
+        demand: Demand,
+        model: Any,
+        guests: Sequence[Guest] = (),
+        device: torch.device | None = None,
+    ) -> None:
+        """`model` is a `Model`, a `Guest` or unknown. A node's like passes make one stage."""
+        known = [each.footprint for each in (model, *guests) if isinstance(each, Model | Guest)]
+        device = device or (known[0].device if known else self.target.machine.main)
+        is_model = isinstance(model, Model)
+        stage = StageFootprint(
+            node.id,
+            demand.kind,
+            demand.title,
+            device,
+            demand.ways,
+            components=tuple(dict.fromkeys(each.id for each in known)),
+            layers=layer_footprints(model, device) if is_model and model.footprint.managed else (),
+            loras=tuple(dict.fromkeys(lora.footprint.id for lora in model.loras)) if is_model else (),
+            staged=node.class_type.startswith("Stagehand"),
+            advice=demand.advice,
+            earlier_bytes=self._small_result_bytes,
+        )
+        self._used.update(stage.components)
+        self._small_result_bytes = 0
+        last = self.steps[-1] if self.steps else None
+        if isinstance(last, StageFootprint) and all(
+            getattr(last, name) == getattr(stage, name) for name in ("node_id", "kind", "components")
+        ):
+            larger = max(last, stage, key=lambda each: next(iter(each.ways)).peak.padded_bytes)
+            self.steps[-1] = replace(larger, earlier_bytes=last.earlier_bytes)
+        else:
+            self.steps.append(stage)
+
+    def add_unknown_stage(
+        self,
+        node: Node,
+        kind: str,
+        model: Any,
+        cause: str,
+        guests: Sequence[Guest] = (),
+        device: torch.device | None = None,
+    ) -> None:
+        self.add_stage(node, Demand(kind, node.name, [Working()]), model, guests, device)
+        when = "It is planned when it starts." if _is_managed(model) else "ComfyUI manages its memory."
+        self.warn(node, "unknown_size", f"{node.name} cannot be sized before the run: {cause}. {when}")
+
+    @contextmanager
+    def rehearsing(self, node: Node) -> Iterator[None]:
+        """Tensors are weightless in here. Those that outlive it are results, which ComfyUI keeps."""
+        mode = self._mode
+        mode.operations_left, before = _MAX_OPERATIONS_PER_NODE, mode.live_bytes
+        with mode.on():
+            yield
+        self._add_result(node, max(0, mode.live_bytes - before))
+
+    def picture(self, node: Node, shape: Sequence[int]) -> torch.Tensor:
+        self._add_result(node, float_bytes(shape))
+        return self.counted_already(shape)
+
+    def counted_already(self, shape: Sequence[int]) -> torch.Tensor:
+        """For the result of a stage."""
+        with torch.inference_mode():
+            return self._mode.uncounted(shape, torch.float32)
+
+    def _add_result(self, node: Node, size_bytes: int) -> None:
+        if size_bytes < _LARGE_RESULT_BYTES:
+            self._small_result_bytes += size_bytes
+            return
+        working = Working(Estimate.TRACED, result_bytes=size_bytes, host_bytes=size_bytes)
+        self.add_stage(node, Demand("data", node.name, [working]), None, device=CPU)
+
+    def workload(self, needed: Collection[str]) -> Workload:
+        """`needed` are the nodes that are sure to run. A fault in another is only a warning."""
+        limit = Limit()
+        for node_id in self.limits.keys() & needed:
+            limit = limit.and_also(self.limits[node_id])
+        steps = (
+            replace(step, certain=step.node_id in needed) if isinstance(step, StageFootprint) else step
+            for step in self.steps
+        )
+        sure = [fault for fault in self.faults if fault.node_id in needed]
+        return Workload(
+            # A stock loader reads its file whether or not a stage uses it.
+            {name: each for name, each in self._components.items() if name in self._used or not each.managed},
+            tuple(steps),
+            limit,
+            tuple(sure),
+            (*self.warnings, *(fault for fault in self.faults if fault.node_id not in needed)),
+        )
+
+
+def _is_managed(model: Any) -> bool:
+    return isinstance(model, Model) and model.footprint.managed

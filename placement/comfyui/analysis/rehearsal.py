@@ -1,0 +1,154 @@
+"""Following sizes by running ComfyUI's own nodes on weightless tensors, so that no formula is repeated."""
+
+import re
+from typing import Any
+
+import torch
+
+from ...errors import StagehandError
+from ..compat import call_stock
+from ..vae_passes import STOCK_TILES, check_tiling, pass_device
+from .prompt import Link, Node
+from .reading import Reading
+from .stand_ins import ClipStandIn, NotFollowed, VaeStandIn
+from .values import UNKNOWN, Guest, Model, unknown_conditioning
+
+# Only nodes that touch no file, no random state and no other library.
+_REHEARSED = re.compile(
+    r"""
+    Empty.*(Latent.*|Image|Audio) | .*EmptyLatent.*
+    | (?!.*(Track|Camera)).*(Image|Img|Control|Inpaint|Frame|Vace|Subject|Animate)ToVideo(Latent|Inplace)?
+    | Primitive.* | Comfy(MathExpression|NumberConvert|(Not|And|Or)Node) | ResolutionSelector | CustomCombo
+    | SeedNode | GetImageSize | String(Concatenate|Substring|Length|Trim|Contains|Compare)
+    | Latent(Upscale(By)?|FromBatch|Batch|Composite(Masked)?|Blend|Rotate|Flip|Crop|Concat|Cut)
+    | Latent(Add|Subtract|Multiply|Interpolate)
+    | Repeat(Latent|Image)Batch | SetLatentNoiseMask | TrimVideoLatent | Batch(Images|Latents)Node
+    | LTXV(Conditioning|AddGuide|CropGuides|ConcatAVLatent|SeparateAVLatent|AudioVAEDecode)
+    | Image(Scale(By|ToTotalPixels|ToMaxDimension)?|Crop|Invert|Batch|FromBatch|PadForOutpaint|Rotate|Flip)
+    | Image(Blend|CompositeMasked|ToMask) | ResizeImageMaskNode | ResizeAndPadImage
+    | MaskToImage | SolidMask | InvertMask | CropMask
+    | (CLIP)?TextEncode.* | Conditioning(?!Set(Properties|Default)).*
+    | Flux(Guidance|DisableGuidance|KontextMultiReferenceLatentMethod)
+    | ReferenceLatent | (InpaintModel|InstructPixToPix)Conditioning
+    | VAE(De|En)code(Tiled|Audio|ForInpaint)?
+    """,
+    re.VERBOSE,
+)
+_MAX_TEXT = 20_000
+_MAX_SIZE = 1 << 24
+_KEEPS_SIZE = re.compile(r"ToVideo")  # whatever their optional pictures are
+
+_STAGED = {
+    "StagehandVAEDecode": "VAEDecode",
+    "StagehandVAEEncode": "VAEEncode",
+    "StagehandVAEDecodeAudio": "VAEDecodeAudio",
+}
+
+
+def is_rehearsed(node: Node) -> bool:
+    """A node of another pack asks for it with `STAGEHAND_WEIGHTLESS = True`."""
+    if getattr(node.cls, "STAGEHAND_WEIGHTLESS", False) or node.class_type in _STAGED:
+        return True
+    return (
+        node.is_stock
+        and not getattr(node.cls, "INPUT_IS_LIST", False)
+        and bool(_REHEARSED.fullmatch(node.class_type))
+    )
+
+
+def rehearse(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[Any]:
+    given, complete = _given(reading, node, inputs)
+    stock_node = _STAGED.get(node.class_type)
+    if stock_node and "Audio" not in stock_node:
+        stock_node = _follow_pass_inputs(reading, node, stock_node, given)
+    with reading.rehearsing(node):
+        results = list(call_stock(stock_node, **given) if stock_node else node.run(given))
+    if not complete:
+        if isinstance(inputs.get("vae"), Model):
+            reading.add_unknown_stage(node, "vae_encode", inputs["vae"], "the size of a picture is not known")
+        results = [
+            _without_sizes(each) if kind == "CONDITIONING" else each
+            for each, kind in zip(results, node.outputs, strict=False)
+        ]
+    return [UNKNOWN if isinstance(each, str) and len(each) > _MAX_TEXT else each for each in results]
+
+
+def text_encode(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[Any]:
+    given, _ = _given(reading, node, inputs)
+    wanted = ["positive", "negative"] if Link(node.id, 1) in reading.prompt.links else ["positive"]
+    with reading.rehearsing(node):
+        results = [
+            call_stock("CLIPTextEncode", clip=given["clip"], text=given.get(name, ""))[0] for name in wanted
+        ]
+    return [*results, UNKNOWN][:2]
+
+
+def kontext_scale(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
+    """The stock node resizes with another library."""
+    if not isinstance(image := inputs["image"], torch.Tensor):
+        return None
+    constants = node.cls.execute.__func__.__globals__
+    sizes = next(value for name, value in constants.items() if name.endswith("KONTEXT_RESOLUTIONS"))
+    width, height = min(sizes, key=lambda size: abs(image.shape[2] / image.shape[1] - size[0] / size[1]))
+    return [reading.picture(node, (image.shape[0], height, width, image.shape[3]))]
+
+
+def _given(reading: Reading, node: Node, inputs: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+    """The inputs as the node takes them, and whether none had to be left out."""
+    given: dict[str, Any] = {}
+    complete = text_is_known = True
+    for name, value in inputs.items():
+        if (spec := node.specs.get(name)) is None:
+            continue
+        if isinstance(value, int | float) and abs(value) > max(
+            _MAX_SIZE, spec.options.get("max", abs(value))
+        ):
+            raise StagehandError(
+                f"{node.class_type}: {name} is {value!s:.40}, far above its maximum of "
+                f"{spec.options['max']}. Check node {node.links[name].node_id}.",
+                "bad_value",
+            )
+        if isinstance(value, Model) and spec.type in ("CLIP", "VAE"):
+            given[name] = (ClipStandIn if spec.type == "CLIP" else VaeStandIn)(reading, node, value)
+        elif spec.type == "STRING" and "clip" in inputs and (value is UNKNOWN or len(str(value)) > _MAX_TEXT):
+            given[name], text_is_known = "", False
+        elif value is not UNKNOWN and not isinstance(value, Guest | Model):
+            given[name] = (
+                "bilinear" if isinstance(value, str) and value == "lanczos" else value
+            )  # the same size
+        elif not spec.required and _KEEPS_SIZE.search(node.class_type):
+            complete = False
+        else:
+            raise NotFollowed(f"its input {name} is not known")
+    if not text_is_known:
+        given["clip"].text_is_known = False
+        reading.warn(
+            node,
+            "unknown_size",
+            f"The prompt of {node.name} is made during the run. The plan assumes a short one.",
+        )
+    return given, complete
+
+
+def _follow_pass_inputs(reading: Reading, node: Node, stock_node: str, given: dict[str, Any]) -> str:
+    title = f"Stagehand VAE {stock_node.removeprefix('VAE')}"
+    tiling = check_tiling(given.pop("tiling", "auto"), title)
+    given["vae"].may_tile = tiling != "never"
+    given["vae"].device = pass_device(
+        given.pop("device", "auto"),
+        title,
+        reading.target.machine,
+        lambda note: reading.warn(node, note.code, f"{note.message}."),
+    )
+    if tiling != "always":
+        return stock_node
+    given.update(STOCK_TILES)
+    return f"{stock_node}Tiled"
+
+
+def _without_sizes(conditioning: Any) -> Any:
+    return (
+        [[None, options] for _, options in conditioning]
+        if isinstance(conditioning, list)
+        else unknown_conditioning()
+    )

@@ -1,0 +1,90 @@
+"""A CLIP and a VAE for stock nodes to call while the graph is read. Each pass becomes a stage."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ...planning.footprints import Estimate
+from ...tracing.outline import filled
+from ...tracing.weightless import apart
+from ..passes.text import encoding, trace_encoding
+from ..passes.vae import Tile, VaeFootprint, VaePass
+from .prompt import Node
+from .reading import Reading
+from .values import Model, unknown_conditioning
+
+
+class NotFollowed(Exception):
+    """Its text finishes the sentence "<node> cannot be sized before the run: ..."."""
+
+
+class _StandIn:
+    def __init__(self, reading: Reading, node: Node, model: Model) -> None:
+        self._reading, self._node, self._model = reading, node, model
+
+
+class ClipStandIn(_StandIn):
+    text_is_known = True
+
+    def tokenize(self, *args: Any, **kwargs: Any) -> Any:
+        return self._model.twin.stock.tokenize(*args, **kwargs)
+
+    def encode_from_tokens_scheduled(
+        self, tokens: Any, unprojected: bool = False, add_dict: Any = None, **ignored: Any
+    ) -> Any:
+        model = self._model
+        with apart():
+            demand = encoding(model.recipe, model.footprint.device, tokens)
+            if not self.text_is_known:
+                demand = replace(
+                    demand, ways=[replace(each, estimate=Estimate.UNKNOWN) for each in demand.ways]
+                )
+            self._reading.add_stage(self._node, demand, model)
+            found = trace_encoding(model.recipe, model.footprint.device, tokens)
+        if found is None:
+            return unknown_conditioning()
+        cond, pooled, *extras = filled(found.result)
+        return [[cond, {"pooled_output": pooled, **(extras[0] if extras else {}), **(add_dict or {})}]]
+
+
+class VaeStandIn(_StandIn):
+    device: torch.device | None = None
+    may_tile = True
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("patcher", "first_stage_model") or "code_tiled" in name:
+            raise NotFollowed("it uses the VAE in a way of its own")
+        return getattr(self._model.twin.stock, name)
+
+    def decode(self, samples: torch.Tensor, vae_options: Any = None) -> torch.Tensor:
+        return self._pass(True, samples, None).movedim(1, -1)
+
+    def encode(self, pixels: torch.Tensor) -> Any:
+        return self._formatted(self._pass(False, pixels, None))
+
+    def decode_tiled(
+        self, samples: torch.Tensor, tile_x: int = 64, tile_t: int | None = None, **others: Any
+    ) -> torch.Tensor:
+        return self._pass(True, samples, Tile(tile_x, tile_t)).movedim(1, -1)
+
+    def encode_tiled(
+        self, pixels: torch.Tensor, tile_x: int = 512, tile_t: int | None = None, **others: Any
+    ) -> Any:
+        return self._formatted(self._pass(False, pixels, Tile(tile_x, tile_t)))
+
+    def _formatted(self, latent: torch.Tensor) -> Any:
+        return (getattr(self._model.twin.stock, "format_encoded", None) or (lambda same: same))(latent)
+
+    def _pass(self, decoding: bool, x: torch.Tensor, tile: Tile | None) -> torch.Tensor:
+        model = self._model
+        device = self.device or model.footprint.device
+        # ComfyUI tiles a VAE of its own only after a GPU has run out of memory.
+        may_tile = self.may_tile and (model.footprint.managed or device.type != "cpu")
+        with apart():
+            footprint = VaeFootprint(model.recipe, device, VaePass(decoding, tuple(x.shape), tile, may_tile))
+            self._reading.add_stage(self._node, footprint.demand(), model, device=device)
+            shape = footprint.result_shape
+        if shape is None:
+            raise NotFollowed("the size of the VAE's result is not known")
+        return self._reading.counted_already(shape)

@@ -1,0 +1,61 @@
+"""What flows along a graph's links while it is being read. Numbers, text and settings are themselves;
+latents, pictures and conditioning are what they would be, with weightless tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...planning.footprints import ComponentFootprint
+from ..recipes import Built, Recipe
+
+
+class _Unknown:
+    def __bool__(self) -> bool:
+        raise TypeError("this value is only known once the run has made it")
+
+
+UNKNOWN: Any = _Unknown()
+
+
+@dataclass(frozen=True, eq=False)
+class Lora:
+    footprint: ComponentFootprint
+    path: str
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A MODEL, CLIP or VAE."""
+
+    footprint: ComponentFootprint
+    recipe: Recipe
+    twin: Built
+    loras: tuple[Lora, ...] = ()
+    altered: bool = False  # by a node whose effect on memory is not known
+
+
+@dataclass(frozen=True, eq=False)
+class Guest:
+    """A model that only its size is known of, such as a ControlNet."""
+
+    footprint: ComponentFootprint
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Guider:
+    model: Any
+    conds: tuple[Any, ...]  # those that run
+    altered: bool = False
+
+
+def unknown_conditioning(guests: tuple[Guest, ...] = ()) -> list[Any]:
+    """Nodes can add to it, and it carries ControlNets on."""
+    return [[None, {"control": guests} if guests else {}]]
+
+
+def controls_of(conditioning: Any) -> tuple[Guest, ...]:
+    entries = conditioning if isinstance(conditioning, list) else []
+    found = (each[1].get("control") or () for each in entries if isinstance(each, list) and len(each) == 2)
+    return tuple(dict.fromkeys(guest for guests in found for guest in guests))

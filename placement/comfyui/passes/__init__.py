@@ -1,0 +1,1 @@
+"""The passes that a model can be asked to make, and the working memory of each."""

@@ -1,0 +1,49 @@
+"""Encoding a prompt."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import comfy.model_management as management
+import torch
+
+from ...devices.machine import CPU
+from ...planning.footprints import Way, Working
+from ...tracing.outline import outline, size_bytes
+from ...tracing.tracer import Trace, Tracer
+from ..recipes import Recipe
+from ..twins import trace
+from .demand import Demand, Ways, by_formula, traced
+
+
+def trace_encoding(recipe: Recipe, device: torch.device, tokens: Any) -> Trace | None:
+    """Its result is that of `encode_token_weights`."""
+
+    def one_pass(clip: Any, tracer: Tracer) -> Any:
+        clip.cond_stage_model.reset_clip_options()
+        clip.cond_stage_model.set_clip_options({"execution_device": CPU})
+        return clip.cond_stage_model.encode_token_weights(tokens)
+
+    return trace(recipe, device, ("encode", _sizes(tokens)), one_pass)
+
+
+def encoding(recipe: Recipe, device: torch.device, tokens: Any) -> Demand:
+    def whole() -> Working:
+        if (found := trace_encoding(recipe, device, tokens)) is None:
+            least = management.minimum_inference_memory() - management.extra_reserved_memory()
+            return by_formula(least, Way.WHOLE, 0, 0)
+        result = size_bytes(found.result)
+        return traced(found, Way.WHOLE, 0, result, result)
+
+    return Demand("encode", "Encoding the prompt", Ways(whole), "Shorten the prompt")
+
+
+def _sizes(tokens: Any) -> Hashable:
+    """The same for prompts that differ only in their words."""
+    if isinstance(tokens, dict):
+        return tuple((name, _sizes(each)) for name, each in tokens.items())
+    if not isinstance(tokens, list):
+        return outline(tokens)
+    if not all(isinstance(each, tuple) and len(each) > 1 for each in tokens):
+        return tuple(map(_sizes, tokens))
+    embedded = tuple(outline(each[0]) for each in tokens if not isinstance(each[0], int))
+    return len(tokens), any(each[1] != 1.0 for each in tokens), embedded

@@ -1,0 +1,154 @@
+"""Each run's limit and report."""
+
+import logging
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import server
+import torch
+from comfy_execution.utils import get_executing_context
+
+from ..config import Limit
+from ..devices.machine import CPU, Machine
+from ..planning.footprints import Working
+from ..planning.plan import Plan
+from ..recent import Recent
+from ..runtime.meter import Meter
+from ..runtime.report import RunReport, StageReport
+from .memory import LEDGER, survey
+from .queue import running_prompts
+
+log = logging.getLogger(__name__)
+
+KEPT_RUNS = 100
+_MAX_QUEUED = 10_000
+_POLL_SECONDS = 0.2
+
+
+# By node and kind, the plan for stages whose model is not Stagehand's and so gets none when it starts.
+_Expected = dict[tuple[str, str], tuple[Mapping[torch.device, int], Working]]
+_Outlook = tuple[Limit, _Expected]
+
+
+@dataclass
+class Run:
+    machine: Machine
+    limit: Limit = field(default_factory=Limit)
+    expected: _Expected = field(default_factory=dict)
+    report: RunReport = field(default_factory=RunReport)
+    open: tuple[StageReport, Meter] | None = None
+
+    def planned(self, peak_bytes: Mapping[torch.device, int], working: Working) -> None:
+        """Notes a plan for the stage that is being recorded. A stage of several passes keeps the largest."""
+        if self.open is None:
+            return
+        stage, _ = self.open
+        stage.estimate = working.estimate
+        stage.ways.add(working.way)
+        for device, size in peak_bytes.items():
+            name = self.machine.id_of(device)
+            stage.planned_bytes[name] = max(stage.planned_bytes.get(name, 0), size)
+
+    def watch(self, devices: set[torch.device]) -> None:
+        if self.open:
+            self.open[1].watch(devices)
+
+
+class Runs:
+    def __init__(self) -> None:
+        self._queued: Recent[_Outlook] = Recent(_MAX_QUEUED)
+        self._runs: Recent[Run] = Recent(KEPT_RUNS)
+
+    def expect(self, prompt_id: str, plan: Plan) -> None:
+        """Keeps the little that a queued prompt's run needs of its plan."""
+        managed = {each.footprint.id for each in plan.components if each.footprint.managed}
+        stock: _Expected = {
+            (stage.footprint.node_id, stage.footprint.kind): (
+                {device: usage.peak_bytes for device, usage in stage.usage.items()},
+                Working(stage.working.estimate, stage.working.way),
+            )
+            for stage in plan.stages
+            if not managed.intersection(stage.footprint.components)
+        }
+        self._runs.pop(prompt_id)  # a client may choose the id, and use it again
+        self._queued.pop(prompt_id)
+        self._queued.get_or_make(prompt_id, lambda: (plan.limit, stock))
+
+    def report(self, prompt_id: str) -> RunReport | None:
+        run = self._runs.get(prompt_id)
+        return run.report if run else None
+
+    def current(self, limit: Limit | None = None) -> Run:
+        """Also puts the run's limit in force. `limit` adds one that reading the graph may not have shown."""
+        context = get_executing_context()
+        if context is None:
+            run = Run(survey())
+        else:
+            run = self._runs.get_or_make(context.prompt_id, lambda: self._begin(context.prompt_id))
+        LEDGER.limit = run.limit = run.limit.and_also(limit or Limit())
+        return run
+
+    @contextmanager
+    def recording(self, kind: str) -> Iterator[None]:
+        """Inside another recording this does nothing, and a node's passes of one kind make one stage."""
+        run, context = self.current(), get_executing_context()
+        if context is None or run.open:
+            yield
+            return
+        stages = run.report.stages
+        same = (each for each in stages if (each.node_id, each.kind) == (context.node_id, kind))
+        stage = next(same, None) or StageReport(context.node_id, kind)
+        models = LEDGER.models
+        files = {file for model in models for file in model.files}
+
+        def counters() -> tuple[int, float, float]:
+            read = sum(file.bytes_read for file in files)
+            return read, sum(model.waited_s for model in models), time.perf_counter()
+
+        before, meter, stage.finished = counters(), Meter(), False
+        run.open = stage, meter
+        if expected := run.expected.get((stage.node_id, kind)):
+            run.watch(set(expected[0]))
+            run.planned(*expected)
+        try:
+            yield
+            stage.finished = True
+        finally:
+            run.open, after = None, counters()
+            stage.read_bytes += after[0] - before[0]
+            stage.waited_s += after[1] - before[1]
+            stage.seconds += after[2] - before[2]
+            _note_peaks(run, stage, meter.stop())
+            if not any(each is stage for each in stages):
+                stages.append(stage)
+
+    def _begin(self, prompt_id: str) -> Run:
+        limit, expected = self._queued.pop(prompt_id) or (Limit(), {})
+        run = Run(survey(), limit, expected)
+        if prompt_id in running_prompts():
+            server.PromptServer.instance.loop.call_soon_threadsafe(_log_when_done, prompt_id, run.report)
+        return run
+
+
+RUNS = Runs()
+
+
+def _note_peaks(run: Run, stage: StageReport, peaks: Mapping[torch.device, int]) -> None:
+    machine = run.machine
+    for pool in {machine.pool(device) for device in peaks}:
+        name = machine.id_of(pool)
+        size = sum(size for device, size in peaks.items() if machine.pool(device) == pool)
+        stage.measured_bytes[name] = max(stage.measured_bytes.get(name, 0), size)
+        run.report.names[name] = "RAM" if pool == CPU else machine.name_of(pool)
+        if (limit := LEDGER.limit_on(pool)) is not None:
+            stage.limit_bytes[name] = limit
+
+
+def _log_when_done(prompt_id: str, report: RunReport) -> None:
+    """ComfyUI tells a node pack nothing of a run's end."""
+    if prompt_id in running_prompts():
+        server.PromptServer.instance.loop.call_later(_POLL_SECONDS, _log_when_done, prompt_id, report)
+    elif report.stages:
+        log.info("Stagehand: peak memory of run %s\n%s", prompt_id, report.table())

@@ -1,0 +1,111 @@
+"""Weightless twins of the Loader's models, to measure and to trace while the real ones may be running."""
+
+import logging
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any
+
+import comfy.model_management as management
+import torch
+from comfy_execution.utils import get_executing_context
+
+from ..devices.machine import CPU
+from ..recent import Recent
+from ..tracing.tracer import Trace, Tracer
+from ..tracing.weightless import NoRandomness, apart
+from .patcher import set_cast_flags
+from .queue import running_prompts
+from .recipes import Built, Recipe, build
+
+log = logging.getLogger(__name__)
+
+_TWINS: Recent[Built | None] = Recent(12)  # few, because a text encoder's holds a tokenizer
+_TRACES: Recent[Trace | None] = Recent(256)
+_CANCEL_TRIES = 20
+
+
+def twin_key(recipe: Recipe, held: bool = True) -> Hashable:
+    """Leaves out where the weights wait and, without `held`, in which dtypes."""
+    return (
+        recipe.role,
+        recipe.clip_type,
+        *(
+            (
+                (part.file.weights.path, part.file.weights.identity, part.file.config.part),
+                (part.build_device, part.model_dtype, part.compute_dtype, part.native_dtypes, part.holds_fp8),
+                part.holding_dtypes if held else (),
+            )
+            for part in recipe.parts
+        ),
+        # ComfyUI's own choice of dtype follows its flags and the card.
+        management.unet_dtype(recipe.parts[0].build_device),
+    )
+
+
+def twin_of(recipe: Recipe) -> Built | None:
+    return _TWINS.get_or_make(twin_key(recipe), lambda: _build_twin(recipe))
+
+
+def trace(
+    recipe: Recipe, device: torch.device, key: Hashable, one_pass: Callable[[Any, Tracer], Any]
+) -> Trace | None:
+    """`one_pass` gets the twin's patcher, CLIP or VAE. None if the model cannot be traced."""
+    on_gpu = device != CPU
+
+    def attempt() -> Trace:
+        twin = twin_of(recipe)
+        assert twin is not None
+        tracer = Tracer(on_gpu)
+        modules = {layer.name: module for layer in twin.layers if (module := layer.module()) is not None}
+        with apart():
+            return tracer.run(modules, lambda: one_pass(twin.stock, tracer))
+
+    def make() -> Trace | None:
+        try:
+            return _sparing_cancels(attempt)
+        except management.InterruptProcessingException:
+            raise
+        except Exception as error:
+            title = recipe.parts[0].component.title
+            log.info("Stagehand: %s cannot be traced (%.200r); using ComfyUI's formula.", title, error)
+            log.debug("The trace failed here:", exc_info=True)
+            return None
+
+    try:
+        return _TRACES.get_or_make((twin_key(recipe, held=False), on_gpu, key), make)
+    except management.InterruptProcessingException:
+        if get_executing_context() is not None:
+            raise
+        return None
+
+
+def _sparing_cancels(attempt: Callable[[], Trace]) -> Trace:
+    """ComfyUI's layers take the cancel flag down as they raise it. Beside a job, it is the job's."""
+    for _ in range(_CANCEL_TRIES):
+        try:
+            return attempt()
+        except management.InterruptProcessingException:
+            if get_executing_context() is not None:
+                raise
+            if running_prompts():
+                management.interrupt_current_processing()
+                time.sleep(0.1)
+    raise management.InterruptProcessingException
+
+
+def _build_twin(recipe: Recipe) -> Built | None:
+    with apart(), NoRandomness():
+        # Its notes are then only those of the building, which hold for every Loader that shares it.
+        parts = tuple(replace(part, notes=()) for part in recipe.parts)
+        twin = build(replace(recipe, parts=parts), to_run=False)
+        if twin is None:
+            return None
+        patcher = getattr(twin.stock, "patcher", twin.stock)
+        patcher.patch_model(load_weights=False)
+        for prefix, module in twin.model.named_modules():
+            set_cast_flags(patcher, prefix, module)
+        for layer in twin.layers:
+            for slot in layer.all_slots:
+                slot.compute_on(CPU)
+        return twin

@@ -1,0 +1,130 @@
+"""What the planner is given: how large things are, with nothing said about where they go."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+import torch
+
+from ..config import Keyword, Limit, Stage
+from ..errors import Finding
+
+Place = torch.device | Keyword
+
+
+@dataclass(frozen=True)
+class Places:
+    """A component's holding stages on one machine."""
+
+    offload: Place
+    onload: Place
+    preparing: Place
+
+    def moved(self, old: torch.device, new: torch.device) -> Places:
+        stages = (self.offload, self.onload, self.preparing)
+        return Places(*(new if place == old else place for place in stages))
+
+    @property
+    def may_wait_in_ram(self) -> bool:
+        return Keyword.DISK not in (self.offload, self.onload)
+
+
+@dataclass(frozen=True)
+class LayerFootprint:
+    name: str
+    title: str  # of its file
+    places: Places
+    held_bytes: int
+    resident_bytes: int  # on the compute device, where it is held with its patches merged
+    cast_bytes: int = 0  # for a copy in the dtype that it runs in
+    merge_bytes: int = 0  # for merging its patches
+    borrows: bool = True  # may be streamed through the arena
+    fixture: bool = False  # too small to be worth streaming
+    prefers_ram: bool = False  # under `auto`, a copy in RAM saves reading the file again
+
+    def bytes_on(self, device: torch.device, compute: torch.device) -> int:
+        return self.resident_bytes if device == compute else self.held_bytes
+
+
+class Estimate(Enum):
+    TRACED = "traced"
+    FORMULA = "formula"
+    UNKNOWN = "unknown"
+
+
+class Way(Enum):
+    """How a stage does its work. Any but the first can change the result's last bits, and tiles more."""
+
+    WHOLE = "whole"
+    SPLIT = "split"  # one item of the batch at a time
+    TILED = "tiled"
+
+
+@dataclass(frozen=True)
+class Moment:
+    """The peak of one part of a pass, weights left out."""
+
+    tensor_bytes: int = 0
+    padded_bytes: int = 0  # with the workspace of its kernels
+
+
+@dataclass(frozen=True)
+class Working:
+    """The working memory of one way to do a stage."""
+
+    estimate: Estimate = Estimate.UNKNOWN
+    way: Way = Way.WHOLE
+    peak: Moment = Moment()
+    layers: Mapping[str, Moment] | None = None  # for each layer that runs; None if that is not known
+    least_bytes: int = 0  # a lower bound on the compute device
+    result_bytes: int = 0  # stays in RAM
+    host_bytes: int = 0  # the result with its passing copies
+    piece: Any = None  # what the pass needs to know to work this way
+
+
+@dataclass(frozen=True)
+class ComponentFootprint:
+    id: str
+    role: str
+    title: str
+    node_id: str
+    weight_bytes: int
+    managed: bool
+    device: torch.device
+    places: Places | None = None  # of its largest file
+    dtypes: Mapping[Stage, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class StageFootprint:
+    node_id: str
+    kind: str
+    title: str  # starts a sentence: "Decoding 1280x704x121"
+    device: torch.device
+    ways: Iterable[Working]  # best first; later ones are looked at only when those before do not fit
+    components: tuple[str, ...] = ()  # on the compute device; a managed one comes first
+    layers: tuple[LayerFootprint, ...] = ()  # of the managed one
+    loras: tuple[str, ...] = ()
+    staged: bool = False
+    certain: bool = True  # False on a branch that a switch may not select
+    advice: str = ""  # how to get by with less working memory
+    earlier_bytes: int = 0  # results that other nodes have made since the last stage
+
+
+@dataclass(frozen=True)
+class Release:
+    """A Release node. It empties these components."""
+
+    components: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Workload:
+    components: Mapping[str, ComponentFootprint]
+    steps: tuple[StageFootprint | Release, ...]
+    limit: Limit = field(default_factory=Limit)
+    blockers: tuple[Finding, ...] = ()
+    warnings: tuple[Finding, ...] = ()

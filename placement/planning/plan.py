@@ -1,0 +1,133 @@
+"""What the planner answers, and its JSON form."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from ..config import Keyword, Limit, Role, Stage
+from ..devices.machine import Machine
+from ..errors import Finding
+from ..units import mb
+from .footprints import ComponentFootprint, Place, StageFootprint, Way, Working
+
+
+@dataclass(frozen=True)
+class Usage:
+    """One device at a stage's peak."""
+
+    weight_bytes: Mapping[str, int]  # by component
+    working_bytes: int
+    allowance_bytes: int
+    result_bytes: int  # of earlier nodes, in ComfyUI's cache
+    budget_bytes: int  # the most that may be used
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(self.weight_bytes.values()) + self.working_bytes + self.allowance_bytes + self.result_bytes
+
+
+@dataclass(frozen=True)
+class Eviction:
+    component: str
+    device: torch.device
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class PlannedStage:
+    footprint: StageFootprint
+    working: Working
+    usage: Mapping[torch.device, Usage]
+    streamed_bytes: int
+    evictions: tuple[Eviction, ...]
+
+
+@dataclass(frozen=True)
+class PlannedComponent:
+    footprint: ComponentFootprint
+    places: Mapping[Stage, Place]  # with `auto` decided: where most of it is
+    reason: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    machine: Machine
+    limit: Limit
+    components: tuple[PlannedComponent, ...]
+    stages: tuple[PlannedStage, ...]
+    blockers: tuple[Finding, ...]
+    warnings: tuple[Finding, ...]
+
+    @property
+    def valid(self) -> bool:
+        return not self.blockers
+
+    @property
+    def status(self) -> str:
+        if self.valid:
+            return "ready"
+        return (
+            "restart-required" if all(each.code == "hidden_device" for each in self.blockers) else "blocked"
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        roles = {role.value for role in Role}
+        models = [each.footprint for each in self.components if each.footprint.role in roles]
+        return {
+            "valid": self.valid,
+            "status": self.status,
+            "blockers": [asdict(each) for each in self.blockers],
+            "warnings": [asdict(each) for each in self.warnings],
+            "components": [self._component_json(each) for each in self.components],
+            "stages": [self._stage_json(each) for each in self.stages],
+            "summary": {"staged": bool(models) and all(model.managed for model in models)},
+        }
+
+    def _id(self, place: Place) -> str:
+        return place.value if isinstance(place, Keyword) else self.machine.id_of(place)
+
+    def _component_json(self, component: PlannedComponent) -> dict[str, Any]:
+        footprint = component.footprint
+        return {
+            "id": footprint.id,
+            "role": footprint.role,
+            "title": footprint.title,
+            "weights_mb": mb(footprint.weight_bytes),
+            "managed": footprint.managed,
+            "device": self._id(footprint.device),
+            "stages": {
+                stage.value: {"device": self._id(place), "dtype": footprint.dtypes.get(stage)}
+                for stage, place in component.places.items()
+            },
+            "reason": component.reason,
+        }
+
+    def _stage_json(self, stage: PlannedStage) -> dict[str, Any]:
+        footprint = stage.footprint
+        return {
+            "node_id": footprint.node_id,
+            "kind": footprint.kind,
+            "title": footprint.title,
+            "components": [*footprint.components, *footprint.loras],
+            "peak_mb": {self._id(device): mb(usage.peak_bytes) for device, usage in stage.usage.items()},
+            "parts_mb": {
+                self._id(device): {
+                    "weights": {name: mb(size) for name, size in usage.weight_bytes.items()},
+                    "working": mb(usage.working_bytes),
+                    "allowance": mb(usage.allowance_bytes),
+                    "results": mb(usage.result_bytes),
+                    "budget": mb(usage.budget_bytes),
+                }
+                for device, usage in stage.usage.items()
+            },
+            "streamed_mb": mb(stage.streamed_bytes),
+            "tiled": stage.working.way is Way.TILED,
+            "split": stage.working.way is Way.SPLIT,
+            "estimate": stage.working.estimate.value,
+            "evicts": [
+                {"component": each.component, "device": self._id(each.device), "mb": mb(each.size_bytes)}
+                for each in stage.evictions
+            ],
+        }

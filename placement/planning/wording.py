@@ -1,0 +1,85 @@
+"""A plan's figures as sentences: what does not fit and the way out, and why weights are where they are."""
+
+import torch
+
+from ..config import Keyword
+from ..devices.machine import CPU, Machine
+from ..errors import Finding
+from ..units import size_text
+from .footprints import Places, Way
+from .stage_plan import Cause, Shortfall, StagePlan
+
+
+def where(device: torch.device, machine: Machine) -> str:
+    return "in RAM" if device == CPU else f"on {machine.name_of(device)}"
+
+
+def shortfall_finding(
+    shortfall: Shortfall, title: str, advice: str, machine: Machine, node_id: str | None
+) -> Finding:
+    """`title` names the stage, and `advice` says how it gets by with less working memory."""
+    in_ram = shortfall.device == machine.ram
+    figures = (
+        f"needs {'at least' if shortfall.certain else 'about'} {size_text(shortfall.needed_bytes)} "
+        f"{where(shortfall.device, machine)}, where {size_text(shortfall.available_bytes)} can be had"
+    )
+    more = "free memory there"
+    if shortfall.limited:
+        more = f"raise {'ram_gb' if shortfall.device == CPU else 'vram_gb'} in the VRAM Limit"
+    onload = f"onload_device to {'disk or auto' if in_ram else 'cpu, disk or auto'}"
+    if shortfall.cause is Cause.ONLOAD:
+        message = f"{shortfall.title or title} {figures}. Set {onload} in its VRAM Config, or {more}."
+    elif shortfall.cause is Cause.LAYER:
+        message = (
+            f"{shortfall.title or title} {figures}, even one layer at a time. Choose another "
+            f"computation_device in its VRAM Config, or {more}."
+        )
+    elif shortfall.cause is Cause.RESULT:
+        message = f"{title} {figures}, to hold its result. Make fewer or smaller frames, or {more}."
+    else:
+        weights = f", set {onload} for {shortfall.title}" if shortfall.title else ""
+        message = f"{title} {figures}. {advice or 'Choose a smaller size or batch'}{weights}, or {more}."
+    code = ("host_ram" if in_ram else "vram") if shortfall.certain else "tight"
+    return Finding(code, message, node_id)
+
+
+def way_finding(way: Way, title: str, device: torch.device, machine: Machine, node_id: str | None) -> Finding:
+    effect = (
+        "takes one item of the batch at a time, which can move the result's last bits"
+        if way is Way.SPLIT
+        else "uses tiles, which change the picture"
+    )
+    return Finding(
+        way.value, f"{title} does not fit {where(device, machine)} whole, so it {effect}.", node_id
+    )
+
+
+def holdings(plan: StagePlan, machine: Machine) -> str:
+    held = [f"{size_text(size)} {where(device, machine)}" for device, size in plan.weight_bytes.items()]
+    return ", ".join([*held, f"{size_text(plan.disk_bytes)} streamed from disk"] if plan.disk_bytes else held)
+
+
+def reason(plan: StagePlan, places: Places, compute: torch.device, machine: Machine) -> str:
+    """Why a managed component is where it is during its stage, and where it goes afterwards."""
+    on_compute = where(compute, machine)
+    working = size_text(plan.working_bytes.get(compute, 0) + plan.allowance_bytes.get(compute, 0))
+    if Keyword.AUTO not in (places.onload, places.preparing) and places.preparing in (
+        Keyword.DISK,
+        places.onload,
+    ):
+        why = "as its VRAM Config says"
+    elif not plan.streamed_bytes:
+        why = f"because all of it fits {on_compute} beside {working} of working memory"
+    elif places.preparing not in (Keyword.AUTO, compute):
+        why = "as far as the devices that it may use have room"
+    else:
+        why = f"because no more fits {on_compute} beside {working} of working memory"
+        if plan.disk_bytes and places.onload is Keyword.AUTO and compute != machine.ram:
+            why += ", and RAM is full too"
+    if isinstance(places.offload, torch.device):
+        rest = f"It rests {where(places.offload, machine)}, as its VRAM Config says."
+    elif places.offload is Keyword.DISK:
+        rest = "Its memory is returned afterwards, as its VRAM Config says."
+    else:
+        rest = "It stays until a stage needs the room, so that the next run need not read it."
+    return f"It computes on {machine.name_of(compute)} with {holdings(plan, machine)}, {why}. {rest}"

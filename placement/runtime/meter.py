@@ -1,0 +1,64 @@
+"""Measuring a stage's peak memory on each device."""
+
+import threading
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from ..devices.host import PROCESS
+from ..devices.machine import CPU
+
+_SAMPLE_SECONDS = 0.005
+
+
+def used_bytes(device: torch.device) -> int:
+    """In RAM, the process's growth. On a card, torch's tensors."""
+    if device == CPU:
+        return PROCESS.growth_bytes()
+    backend = _backend(device)
+    if hasattr(backend, "memory_allocated"):
+        return int(backend.memory_allocated(device))
+    return int(backend.current_allocated_memory()) if hasattr(backend, "current_allocated_memory") else 0
+
+
+def _backend(device: torch.device) -> Any:
+    return getattr(torch, device.type, None)
+
+
+class Meter:
+    """Torch keeps a card's peak. RAM is sampled, and exact whenever the process sets a new record."""
+
+    def __init__(self) -> None:
+        self._record_bytes = PROCESS.high_water_bytes()
+        self._sampled = {CPU: used_bytes(CPU)}
+        self._counted: set[torch.device] = set()
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._sample, name="stagehand-meter", daemon=True)
+        self._thread.start()
+
+    def watch(self, devices: Collection[torch.device]) -> None:
+        """Only cards that the stage uses, so that no other gets a context."""
+        for device in set(devices) - self._counted - self._sampled.keys():
+            if hasattr(_backend(device), "reset_peak_memory_stats"):
+                _backend(device).reset_peak_memory_stats(device)
+                self._counted.add(device)
+            else:
+                self._sampled[device] = used_bytes(device)
+
+    def stop(self) -> dict[torch.device, int]:
+        self._stopped.set()
+        self._thread.join()
+        self._take_sample()
+        peaks = dict(self._sampled)
+        if (record := PROCESS.high_water_bytes()) > self._record_bytes:
+            peaks[CPU] = max(peaks[CPU], record - (PROCESS.idle_bytes or 0))
+        return peaks | {device: _backend(device).max_memory_allocated(device) for device in self._counted}
+
+    def _sample(self) -> None:
+        while not self._stopped.wait(_SAMPLE_SECONDS):
+            self._take_sample()
+
+    def _take_sample(self) -> None:
+        for device in list(self._sampled):
+            self._sampled[device] = max(self._sampled[device], used_bytes(device))

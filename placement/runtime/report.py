@@ -1,0 +1,91 @@
+"""What a run planned and what it took."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..planning.footprints import Estimate, Way
+from ..units import MIB, mb
+
+
+@dataclass
+class StageReport:
+    """Devices are named by their ids."""
+
+    node_id: str
+    kind: str
+    planned_bytes: dict[str, int] = field(default_factory=dict)
+    measured_bytes: dict[str, int] = field(default_factory=dict)
+    limit_bytes: dict[str, int] = field(default_factory=dict)
+    estimate: Estimate = Estimate.UNKNOWN
+    ways: set[Way] = field(default_factory=set)
+    read_bytes: int = 0
+    waited_s: float = 0.0
+    seconds: float = 0.0
+    finished: bool = False
+
+    @property
+    def overrun_bytes(self) -> dict[str, int]:
+        over = {
+            device: self.measured_bytes.get(device, 0) - limit for device, limit in self.limit_bytes.items()
+        }
+        return {device: size for device, size in over.items() if size > 0}
+
+
+@dataclass
+class RunReport:
+    stages: list[StageReport] = field(default_factory=list)
+    names: dict[str, str] = field(default_factory=dict)  # of the devices
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "stages": [
+                {
+                    "node_id": stage.node_id,
+                    "kind": stage.kind,
+                    "planned_mb": _in_mb(stage.planned_bytes),
+                    "measured_mb": _in_mb(stage.measured_bytes),
+                    "overrun_mb": _in_mb(stage.overrun_bytes),
+                    "estimate": stage.estimate.value,
+                    "read_mb": mb(stage.read_bytes),
+                    "waited_s": round(stage.waited_s, 3),
+                    "seconds": round(stage.seconds, 3),
+                    "tiled": Way.TILED in stage.ways,
+                    "split": Way.SPLIT in stage.ways,
+                    "finished": stage.finished,
+                }
+                for stage in list(self.stages)
+            ]
+        }
+
+    def table(self) -> str:
+        rows = [("node", "stage", "device", "planned", "measured", "read", "waited", "took", "")]
+        for stage in self.stages:
+            notes = [way.value for way in (Way.SPLIT, Way.TILED) if way in stage.ways]
+            notes += [] if stage.finished else ["stopped"]
+            once = (_mib(stage.read_bytes), f"{stage.waited_s:.1f} s", f"{stage.seconds:.1f} s")
+            for index, (device, measured) in enumerate(sorted(stage.measured_bytes.items())):
+                over = stage.overrun_bytes.get(device)
+                remarks = ([] if index else notes) + ([f"{_mib(over)} over the limit"] if over else [])
+                rows.append(
+                    (
+                        *(("", "") if index else (stage.node_id, stage.kind)),
+                        self.names.get(device, device),
+                        _mib(stage.planned_bytes.get(device)),
+                        _mib(measured),
+                        *(("", "", "") if index else once),
+                        ", ".join(remarks),
+                    )
+                )
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        aligns = "<<<>>>>><"
+        cells = ([f"{c:{a}{w}}" for c, a, w in zip(row, aligns, widths, strict=True)] for row in rows)
+        return "\n".join("  ".join(row).rstrip() for row in cells)
+
+
+def _in_mb(sizes: Mapping[str, int]) -> dict[str, float]:
+    return {device: mb(size) for device, size in sizes.items()}
+
+
+def _mib(size_bytes: int | None) -> str:
+    return "-" if size_bytes is None else f"{size_bytes / MIB:,.0f} MiB"

@@ -1,0 +1,1 @@
+"""Running torch code on shapes alone."""

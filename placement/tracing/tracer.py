@@ -1,0 +1,91 @@
+"""The working memory of one pass of a model, layer by layer."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..planning.footprints import Moment
+from .outline import outline
+from .weightless import TooLong, Weightless
+
+MAX_OPERATIONS = 100_000
+_MAX_ATTENTION_OPERATIONS = 2_000
+_BETWEEN_LAYERS = "<between layers>"
+_ATTENTION = "<attention>"
+
+
+@dataclass(frozen=True)
+class Trace:
+    peak: Moment
+    layers: Mapping[str, Moment]
+    least_bytes: int  # the peak outside attention, which ComfyUI can cut into smaller pieces
+    result: Hashable  # its outline
+
+
+class Tracer:
+    def __init__(self, on_gpu: bool) -> None:
+        self.on_gpu = on_gpu
+        self.mode = Weightless(MAX_OPERATIONS, on_gpu)
+        self._moments: dict[str, Moment] = {}
+        self._running = [_BETWEEN_LAYERS]
+        self._attention_bytes: dict[Hashable, int] = {}
+
+    def run(self, layers: Mapping[str, torch.nn.Module], one_pass: Callable[[], Any]) -> Trace:
+        with ExitStack() as hooks, self.mode.on():
+            for name, module in layers.items():
+                hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
+                hooks.enter_context(module.register_forward_hook(self._leave))
+            result = outline(one_pass())
+            self._close_moment()
+        moments = self._moments
+        peak = Moment(
+            max(moment.tensor_bytes for moment in moments.values()),
+            max(moment.padded_bytes for moment in moments.values()),
+        )
+        least = max(moment.tensor_bytes for name, moment in moments.items() if name != _ATTENTION)
+        return Trace(peak, {name: moments[name] for name in moments.keys() & layers.keys()}, least, result)
+
+    def attention(
+        self, live: Callable[..., Any], fused: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        """A GPU has a fused kernel. The CPU's `live` works in chunks; the first few tell the peak."""
+        if self.on_gpu:
+            return fused(*args, **kwargs)
+        mode, key = self.mode, outline(args)
+        with self._during(_ATTENTION):
+            if key not in self._attention_bytes:
+                left, mode.operations_left = mode.operations_left, _MAX_ATTENTION_OPERATIONS
+                before, unfinished = mode.live_bytes, 0
+                try:
+                    live(*args, **kwargs)
+                except TooLong:
+                    unfinished = 2 * args[0].numel() * args[0].itemsize  # the chunks, and their joined copy
+                mode.operations_left = left
+                self._attention_bytes[key] = mode.take_peak().tensor_bytes - before + unfinished
+            mode.note_peak(self._attention_bytes[key])
+            return fused(*args, **kwargs)
+
+    @contextmanager
+    def _during(self, name: str) -> Iterator[None]:
+        self._enter(name)
+        yield
+        self._leave()
+
+    def _enter(self, name: str, *hook_arguments: Any) -> None:
+        self._close_moment()
+        self._running.append(name)
+
+    def _leave(self, *hook_arguments: Any) -> None:
+        self._close_moment()
+        self._running.pop()
+
+    def _close_moment(self) -> None:
+        peak, name = self.mode.take_peak(), self._running[-1]
+        before = self._moments.get(name, peak)
+        self._moments[name] = Moment(
+            max(before.tensor_bytes, peak.tensor_bytes), max(before.padded_bytes, peak.padded_bytes)
+        )

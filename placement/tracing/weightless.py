@@ -1,0 +1,168 @@
+"""A mode in which tensors have shapes but no memory, and which counts what they would have taken.
+
+Small tensors that depend on no weight stay real, because models read them: token masks, timesteps, grid
+sizes. Everything is on the CPU, as fake CUDA tensors would open a real context.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..devices.machine import CPU
+from ..planning.footprints import Moment
+from ..weights.placeholder import Placeholder
+
+aten = torch.ops.aten
+
+# Torch keeps part of a mode's state in globals, which two threads would leave wrong.
+LOCK = threading.RLock()
+
+_MAX_REAL_ELEMENTS = 1 << 14
+_PLAIN = (torch.Tensor, torch.nn.Parameter, FakeTensor, Placeholder)
+_COPIES_OPERANDS = {aten.convolution.default}  # oneDNN and cuDNN reorder input, weight and output
+
+
+class TooLong(Exception):
+    """The pass has more operations than a quick answer allows."""
+
+
+class Weightless(TorchDispatchMode):
+    def __init__(self, max_operations: int, on_gpu: bool = False) -> None:
+        super().__init__()
+        self.operations_left = max_operations
+        self.live_bytes = 0
+        self._fakes = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._fused = {aten.scaled_dot_product_attention.default} | (
+            {aten.rms_norm.default} if on_gpu else set()
+        )
+        self._peak = Moment()
+        self._counted: set[int] = set()
+
+    @contextmanager
+    def on(self) -> Iterator[Weightless]:
+        with LOCK, torch.inference_mode(), self:
+            yield self
+
+    def uncounted(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """A tensor that is on another device than the one being measured."""
+        with _disable_current_modes():
+            return self._fake(torch.empty(tuple(shape), dtype=dtype, device="meta"))
+
+    def take_peak(self) -> Moment:
+        """The peak since the last call."""
+        peak, self._peak = self._peak, Moment(self.live_bytes, self.live_bytes)
+        return peak
+
+    def note_peak(self, tensor_bytes: int, workspace_bytes: int = 0) -> None:
+        """That much was alive for a moment, beside what is alive now."""
+        tensors, peak = self.live_bytes + tensor_bytes, self._peak
+        if tensors > peak.tensor_bytes or tensors + workspace_bytes > peak.padded_bytes:
+            self._peak = Moment(
+                max(peak.tensor_bytes, tensors), max(peak.padded_bytes, tensors + workspace_bytes)
+            )
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.prim.device.default:
+            return CPU
+        if any(each not in _PLAIN for each in types):
+            return NotImplemented  # a quantised tensor, which comes back as operations on its parts
+        kwargs = dict(kwargs or {})
+        if func not in self._fused and func.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):
+            with self:  # so that its inner tensors are counted
+                return func.decompose(*args, **kwargs)
+        self.operations_left -= 1
+        if self.operations_left < 0:
+            raise TooLong
+        if "device" in kwargs:
+            kwargs["device"] = CPU
+        if "pin_memory" in kwargs:
+            kwargs["pin_memory"] = False
+
+        operands = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        result = self._run(func, args, kwargs, operands)
+        if not func.is_view and not func._schema.is_mutable:
+            made = [each for each in tree_leaves(result) if isinstance(each, torch.Tensor)]
+            for tensor in made:
+                self._count(tensor.untyped_storage())
+            copied = operands + made if func in _COPIES_OPERANDS else ()
+            self.note_peak(0, sum(each.numel() * each.itemsize for each in copied))
+        return result
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any], operands: list[torch.Tensor]) -> Any:
+        all_real = all(map(_is_real, operands))
+        if all_real and func.is_view:
+            return func(*args, **kwargs)
+        # Random numbers are never drawn: that would change the picture of a job that is running.
+        may_compute = (
+            all_real
+            and torch.Tag.nondeterministic_seeded not in func.tags
+            and all(each.numel() <= _MAX_REAL_ELEMENTS for each in operands)
+        )
+        if func._schema.is_mutable and operands and _is_real(operands[0]):
+            return func(*args, **kwargs) if may_compute else operands[0]
+        if may_compute and {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags):
+            return func(*args, **kwargs)
+        # Checks for empty latents and overflow, which no shape depends on.
+        if func.overloadpacket is aten.count_nonzero and len(args) == 1 and not kwargs:
+            return torch.zeros((), dtype=torch.int64)
+        if func is aten._local_scalar_dense.default and args[0].dtype == torch.bool:
+            return False
+
+        fake_args, fake_kwargs = tree_map_only(torch.Tensor, self._fake, (args, kwargs))
+        with self._fakes:
+            result = func(*fake_args, **fake_kwargs)
+        made = [each for each in tree_leaves(result) if isinstance(each, torch.Tensor)]
+        if not may_compute or any(each.numel() > _MAX_REAL_ELEMENTS for each in made):
+            return result
+        real = func(*args, **kwargs)
+        return real.zero_() if func.__name__.startswith(("empty", "new_empty")) else real
+
+    def _fake(self, tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, FakeTensor) and tensor.fake_mode is self._fakes:
+            return tensor
+        shell = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+        return FakeTensor(self._fakes, shell, CPU)
+
+    def _count(self, storage: torch.UntypedStorage) -> None:
+        if (key := storage._cdata) not in self._counted:
+            self._counted.add(key)
+            self.live_bytes += storage.nbytes()
+            weakref.finalize(storage, self._uncount, key, storage.nbytes()).atexit = False
+
+    def _uncount(self, key: int, size_bytes: int) -> None:
+        self._counted.discard(key)
+        self.live_bytes -= size_bytes
+
+
+def _is_real(tensor: torch.Tensor) -> bool:
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu
+
+
+@contextmanager
+def apart() -> Iterator[None]:
+    """Steps out of any mode that this thread is in."""
+    with LOCK, _disable_current_modes():
+        yield
+
+
+class NoRandomness(TorchDispatchMode):
+    """For building a model beside a running job, whose random numbers a constructor would use up."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in func.tags:
+            return func(*args, **kwargs)
+        if func._schema.is_mutable:
+            return args[0]
+        meta_args = tree_map_only(torch.Tensor, lambda each: torch.empty_like(each, device="meta"), args)
+        like = func(*meta_args, **{**kwargs, **({"device": "meta"} if "device" in kwargs else {})})
+        return torch.zeros((), dtype=like.dtype).expand(like.shape).clone()
