@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import logging
 import shutil
 import tempfile
 from pathlib import Path
@@ -89,9 +90,13 @@ def machine(cards):
 
 
 @pytest.fixture
-def comfy(request, cards, models_dir):
-    """ComfyUI with an empty cache and nothing loaded."""
+def comfy(request, cards, models_dir, caplog):
+    """ComfyUI with an empty cache and nothing loaded. The pack survives its own faults, so they are sought."""
     comfy = request.config.stash[COMFY]
+    caplog.set_level(logging.DEBUG, "comfyui_stagehand")
     with virtual_gpu.dynamic_vram() if request.config.option.dynamic_vram else contextlib.nullcontext():
         yield comfy
         comfy.reset()
+    if not request.node.get_closest_marker("falls_back"):
+        own = (each for each in caplog.get_records("call") if each.name.startswith("comfyui_stagehand"))
+        assert [f"{each.getMessage()} {each.exc_text}" for each in own if each.exc_info] == []

@@ -40,10 +40,8 @@ class Node:
 
     @property
     def is_stock(self) -> bool:
-        module = getattr(self.cls, "RELATIVE_PYTHON_MODULE", "nodes")
-        return module.split(".")[0] in ("nodes", "comfy_extras") and not self.class_type.startswith(
-            "Stagehand"
-        )
+        module = getattr(self.cls, "RELATIVE_PYTHON_MODULE", None) or self.cls.__module__
+        return module.split(".")[0] in ("nodes", "comfy_extras")
 
     @property
     def outputs(self) -> list[str]:

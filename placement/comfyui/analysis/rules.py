@@ -51,11 +51,12 @@ def outputs_of(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[Any
         return [UNKNOWN] * len(node.outputs)
     except management.InterruptProcessingException:
         raise
+    except NotFollowed as error:
+        cause = str(error)
     except Exception as error:
         log.debug("Stagehand: could not follow %s.", node.name, exc_info=True)
-        cause = str(error) if isinstance(error, NotFollowed) else f"following it failed with {error!r:.200}"
-        if not isinstance(error, NotFollowed):
-            reading.warn(node, "unknown_size", f"The sizes that {node.name} gives are not known: {cause}.")
+        cause = f"following it failed with {error!r:.200}"
+        reading.warn(node, "unknown_size", f"The sizes that {node.name} gives are not known: {cause}.")
     if outputs is None:
         if len(reading.steps) == steps_before:
             _add_unknown_stages(reading, node, inputs, cause)
