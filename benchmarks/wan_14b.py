@@ -41,11 +41,11 @@ def write_model(folder: Path, layers: int) -> Path:
 
 def sampling(files: tuple[tuple[str, Path], ...], steps: int) -> workflows.Workflow:
     graph = Graph()
-    loader = workflows.add_disk_loader(graph, files)
+    loader = workflows.add_loader(graph, files)
     text = graph.add("TestbedConditioning", seed=1, tokens=16, width=4096)
-    latent = graph.add("EmptyHunyuanLatentVideo", width=SIZE, height=SIZE, length=FRAMES, batch_size=1)
+    latent = workflows.add_empty_latent(graph, SIZE, SIZE, FRAMES)
     sampler = workflows.add_sampler(
-        graph, "StagehandSampler", loader[0], text[0], text[0], latent[0], steps, 1.0
+        graph, "StagehandSampler", loader[0], text[0], text[0], latent, steps, 1.0
     )
     digest = graph.add("TestbedDigest", value=sampler)
     return workflows.Workflow(graph.prompt, {"sample": [sampler]}, digest)

@@ -37,7 +37,14 @@ class Failed(Exception):
 
 
 class Refused(Exception):
-    pass
+    """At the queue."""
+
+    def __init__(self, error, node_errors):
+        # ComfyUI puts the name of an input before a validator's message.
+        details = (each["details"] for node in node_errors.values() for each in node["errors"])
+        self.messages = [each.split(" - ", 1)[-1] for each in details]
+        self.message = "\n".join(self.messages)
+        super().__init__(self.message or error)
 
 
 class Call:
@@ -153,9 +160,7 @@ class Comfy:
             execution.validate_prompt(prompt_id, graph.prompt, None)
         )
         if not valid or node_errors:
-            raise Refused(
-                [each["details"] for node in node_errors.values() for each in node["errors"]] or error
-            )
+            raise Refused(error, node_errors)
         queue = self._server.prompt_queue
         queue.put((0, prompt_id, graph.prompt, {}, outputs, {}))
         _, item = queue.get()

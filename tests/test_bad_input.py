@@ -33,13 +33,21 @@ def failure(comfy, graph, *outputs):
     return caught.value
 
 
+def refusal(comfy, graph, *outputs):
+    """The first reason for which the queue turns the graph down, before any model is built."""
+    with pytest.raises(Refused) as caught:
+        comfy.run(graph, *outputs)
+    assert not staged_models()
+    return caught.value.messages[0]
+
+
 def loader_message(comfy, files, **arguments):
     """`files` are names, or the inputs of a ModelConfig."""
     graph = Graph()
     configs = [add_config(graph, **file) if isinstance(file, dict) else file for file in files]
-    failed = failure(comfy, graph, add_loader(graph, configs, **arguments))
-    assert failed.node_type == "StagehandLoader" and failed.message.startswith("Stagehand Loader: ")
-    return failed.message
+    message = refusal(comfy, graph, add_loader(graph, configs, **arguments))
+    assert message.startswith("Stagehand Loader: ")
+    return message
 
 
 def assert_nothing_is_bound():
@@ -79,26 +87,28 @@ def assert_nothing_is_bound():
         ),
     ],
 )
-def test_an_impossible_stage_setting(comfy, cards, change, node_type, words):
+def test_an_impossible_stage_setting(comfy, cards, monkeypatch, change, node_type, words):
+    message = refusal(comfy, *Job("wan", {**DISK, **change}).latent())
+    assert all(word in message for word in words), message
+    if cards and "which is not a GPU" in message:
+        assert all(card.uuid in message for card in cards.cards)
+
+    monkeypatch.setattr("comfyui_stagehand.placement.comfyui.analysis.prompt.MAX_NODES", 0)  # no plan
     failed = failure(comfy, *Job("wan", {**DISK, **change}).latent())
-    assert failed.node_type == node_type
-    assert all(word in failed.message for word in words), failed.message
-    if cards and "which is not a GPU" in failed.message:
-        assert all(card.uuid in failed.message for card in cards.cards)
+    assert failed.node_type == node_type and failed.message in message
 
 
 def test_an_onload_device_that_cannot_hold_its_share(comfy, cards):
-    limit = {"vram_gb": 0.1, "ram_gb": 0.1}
-    failed = failure(comfy, *Job("wan", RESIDENT, models.WAN_MEDIUM, limit).latent())
-    where = "on cuda:0" if cards else "in RAM"
-    assert f"wan_medium.safetensors needs 281 MiB {where}, where 102 MiB can be had" in failed.message
-    assert "Set onload_device to" in failed.message
-    assert bytes_read() < MIB
+    limit = {"vram_gb": 0.1} if cards else {"ram_gb": 0.1}
+    message = refusal(comfy, *Job("wan", RESIDENT, models.WAN_MEDIUM, limit).latent())
+    where = "on NVIDIA Virtual GPU 0" if cards else "in RAM"
+    assert f"wan_medium.safetensors needs at least 281 MiB {where}, where 102 MiB can be had" in message
+    assert "Set onload_device to" in message
 
 
 def test_a_card_too_small_for_one_layer(comfy, machine):
     machine.cards[0].capacity = machine.cards[0].used + 2 * MIB
-    assert "even one layer at a time" in failure(comfy, *Job("wan", DISK, models.WAN_MEDIUM).latent()).message
+    assert "even one layer at a time" in refusal(comfy, *Job("wan", DISK, models.WAN_MEDIUM).latent())
 
 
 @pytest.mark.cpu_only
@@ -111,7 +121,7 @@ def test_using_an_output_that_has_no_file(comfy, output, noun, staged_nodes):
     only = models.WAN_VAE if output == "model" else models.WAN
     setattr(job, output, add_loader(job.graph, [only])[["model", "clip", "vae"].index(output)])
     job.family = "flux" if output == "clip" else "wan"
-    message = failure(comfy, *job.picture()).message
+    message = refusal(comfy, *job.picture())
     assert (
         f"The Stagehand Loader of {only} has no {noun}" in message
         and f"Add a ModelConfig with a {noun}" in message
@@ -215,10 +225,7 @@ def test_a_name_is_never_a_path(comfy, models_dir):
         f"loras/{models.WAN_LORA}",
     ):
         graph = Graph()
-        with pytest.raises(Refused) as refusal:
-            comfy.run(graph, add_config(graph, name))
-        (message,) = refusal.value.args[0]
-        assert f"ModelConfig: there is no {name!r}" in message
+        assert f"ModelConfig: there is no {name!r}" in refusal(comfy, graph, add_config(graph, name))
 
 
 @pytest.mark.cpu_only

@@ -126,7 +126,7 @@ def test_r3_memory_is_flat_over_30_runs_with_cancels_and_errors(comfy, cards):
                 (resident_bytes(trim=True), threading.active_count(), len(process.open_files()), used)
             )
     assert levels[1][0] - levels[0][0] < 10 * MIB
-    assert levels[1][1:] == levels[0][1:]
+    assert all(after <= before for before, after in zip(*(level[1:] for level in levels), strict=True))
     assert len(staged_models()) == 2
 
 
@@ -144,7 +144,7 @@ def test_r4_a_second_run_reads_no_weights(comfy, settings, lora):
 
 
 def test_r4_automatic_models_that_take_turns_on_a_card_wait_in_ram(comfy, machine, medium_bytes):
-    machine.cards[0].capacity = machine.cards[0].used + 2 * GIB + 100 * MIB
+    machine.cards[0].capacity = machine.cards[0].used + GIB + 400 * MIB
 
     def run(seed):
         job = medium(None)

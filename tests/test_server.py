@@ -9,7 +9,7 @@ import virtual_gpu
 from comfyui_stagehand.placement.units import MIB
 from jobs import DISK, RAM, STOCK, Job, vram
 from testbed import comfyui, models
-from testbed.server import ComfyServer
+from testbed.server import ComfyServer, Refused
 
 
 @pytest.fixture(scope="module")
@@ -83,8 +83,10 @@ def test_the_editor_gets_every_node_and_the_model_list(server):
     assert models.FLUX in described["StagehandModelConfig"]["input"]["required"]["file"][1]["options"]
 
 
-def test_an_error_names_its_node(server):
-    prompt, _ = with_digest(*Job("wan", {**DISK, "computation_device": "disk"}).latent())
-    error = server.run(prompt, check=False).error
-    assert prompt[error["node_id"]]["class_type"] == "StagehandVRAMConfig"
-    assert error["exception_message"].startswith("VRAM Config: computation_device is disk")
+def test_an_invalid_plan_is_refused_at_the_queue(server):
+    prompt, _ = with_digest(*Job("wan", RAM, models.WAN_MEDIUM, {"ram_gb": 0.1}).latent())
+    with pytest.raises(Refused) as refusal:
+        server.queue(prompt)
+    ((node_id, errors),) = refusal.value.body["node_errors"].items()
+    assert refusal.value.status == 400 and prompt[node_id]["class_type"] == "StagehandLoader"
+    assert "wan_medium.safetensors needs at least 281 MiB in RAM" in errors["errors"][0]["details"]

@@ -9,7 +9,7 @@ import torch
 
 from comfyui_stagehand.placement.config import DEVICE_NAMES, DTYPES, Keyword
 from comfyui_stagehand.placement.units import GIB, MIB
-from harness import Failed
+from harness import Refused
 from jobs import (
     DISK,
     RAM,
@@ -18,7 +18,6 @@ from jobs import (
     Job,
     add_config,
     add_loader,
-    bytes_read,
     held_bytes,
     staged_models,
     vram,
@@ -65,10 +64,9 @@ def test_s4_every_combination_runs_or_is_refused_up_front(comfy, cards, seed):
         return comfy.digest(*job.picture(steps=1))
 
     if impossible(settings):
-        with pytest.raises(Failed, match="computation_d") as refusal:
+        with pytest.raises(Refused, match="computation_d"):
             run(settings)
-        assert refusal.value.node_type in ("StagehandVRAMConfig", "StagehandLoader")
-        assert bytes_read() < MIB
+        assert not staged_models()
     else:
         assert run(settings) == run(rearranged(rng, settings, devices))
 
@@ -131,7 +129,7 @@ def test_fp8_halves_what_is_held(comfy, models_dir):
         ("disk disk disk cuda", None, (0, 0, 0), (0, 0, 0)),
         ("second second disk cuda", None, (0, 1, 0), (0, 1, 0)),
         ("cuda second second second", None, (1, 1, 0), (1, 0, 0)),
-        ("disk cpu cuda cuda", {"vram_gb": 1.0}, (0.45, 0, 0.55), (0, 0, 0)),
+        ("disk cpu cuda cuda", {"vram_gb": 0.25}, (0.45, 0, 0.55), (0, 0, 0)),
         ("auto auto auto auto", None, (1, 0, 0), (1, 0, 0)),
     ],
 )

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 
-from harness import Failed, attributes, call
+from harness import Failed, Refused, attributes, call
 from jobs import DISK, PLACEMENTS, RESIDENT, STOCK, Job, add_loader, bytes_read, held_bytes
 from testbed import models
 from testbed.graphs import Graph
@@ -131,7 +131,7 @@ def test_tiling_never_refuses_where_auto_tiles(comfy, machine):
         )
 
     machine.cards[0].capacity = machine.cards[0].used + (30 << 20)
-    with pytest.raises(Failed, match="tiling is never"):
+    with pytest.raises(Refused, match="Set tiling to auto"):
         decode("never")
     assert decode("auto").shape == (1, 768, 768, 3)
 
@@ -280,6 +280,7 @@ def test_saving_a_checkpoint_and_its_parts(comfy, node_type):
 
 
 @both_ends
+@pytest.mark.falls_back
 def test_a_lora_that_widens_a_layer(comfy, settings):
     shapes = []
 

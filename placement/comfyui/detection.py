@@ -10,11 +10,14 @@ import comfy.sd
 
 from ..config import ModelConfig, Role
 from ..errors import StagehandError
+from ..recent import Recent
 from ..weights.deferring import placeholders
 from ..weights.file import WeightFile
 from . import compat
 
 CLIP_TYPES = {each.name.lower(): each for each in comfy.sd.CLIPType}
+
+_DETECTED: Recent[tuple[Role, Any]] = Recent(64)  # telling a VAE means building it
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,11 @@ class ModelFile:
 
 def inspect_file(config: ModelConfig) -> ModelFile:
     weights = WeightFile(config.path, config.title)
+    key = config.path, weights.identity, config.folder
+    return ModelFile(config, weights, *_DETECTED.get_or_make(key, lambda: _detect(config, weights)))
+
+
+def _detect(config: ModelConfig, weights: WeightFile) -> tuple[Role, Any]:
     prefix = comfy.model_detection.unet_prefix_from_state_dict(placeholders(weights))
 
     def detect(prefix: str) -> Any:
@@ -44,7 +52,7 @@ def inspect_file(config: ModelConfig) -> ModelFile:
 
     if model_config := _attempt(lambda: detect(prefix)):
         has_more = not all(name.startswith(prefix) for name in weights.header.entries)
-        return ModelFile(config, weights, Role.DIFFUSION, model_config if has_more else None)
+        return Role.DIFFUSION, model_config if has_more else None
     is_lora = any(re.search(r"lora[_.]|lokr_|hada_", name) for name in weights.header.entries)
     # Cheap tests first: the last two build a model.
     tests: list[tuple[Role, Callable[[], Any]]] = [
@@ -57,7 +65,7 @@ def inspect_file(config: ModelConfig) -> ModelFile:
     ]
     for role, test in tests:
         if _attempt(test):
-            return ModelFile(config, weights, role)
+            return role, None
     way_out = (
         "It looks like a LoRA: move it to the loras folder and use a LoRA loader."
         if is_lora

@@ -29,11 +29,19 @@ _SD15_UNET: dict[str, Any] = {
 }
 
 
-def sd15_unet() -> Shapes:
+def sd15_unet(full_size: bool = False) -> Shapes:
     from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
 
-    depths = {"transformer_depth": [1], "transformer_depth_middle": -1, "transformer_depth_output": [0, 1]}
-    return _shapes(lambda: UNetModel(**_SD15_UNET, **depths, out_channels=4, operations=_operations()))
+    sizes = {"transformer_depth": [1], "transformer_depth_middle": -1, "transformer_depth_output": [0, 1]}
+    if full_size:
+        sizes = {
+            "num_res_blocks": [2] * 4,
+            "channel_mult": [1, 2, 4, 4],
+            "transformer_depth": [1] * 6 + [0] * 2,
+            "transformer_depth_middle": 1,
+            "transformer_depth_output": [1] * 9 + [0] * 3,
+        }
+    return _shapes(lambda: UNetModel(**(_SD15_UNET | sizes), out_channels=4, operations=_operations()))
 
 
 def sd15_controlnet() -> Shapes:
@@ -50,6 +58,14 @@ def clip_l() -> Shapes:
     shapes = _shapes(lambda: comfy.clip_model.CLIPTextModel(config, torch.float32, "meta", _operations()))
     del shapes["text_projection.weight"]  # published files lack it
     return shapes
+
+
+def t5(config_name: str) -> Shapes:
+    """`config_name` is one of ComfyUI's, such as t5_config_xxl or umt5_config_xxl."""
+    from comfy.text_encoders import t5
+
+    config = json.loads(Path(t5.__file__).with_name(f"{config_name}.json").read_text())
+    return _shapes(lambda: t5.T5(config, torch.float32, "meta", _operations()))
 
 
 def image_vae(latent_channels: int, quant_convs: bool) -> Shapes:
@@ -71,15 +87,15 @@ def image_vae(latent_channels: int, quant_convs: bool) -> Shapes:
     return {name: shape for name, shape in shapes.items() if quant_convs or "quant_conv" not in name}
 
 
-def flux(double: int, single: int) -> Shapes:
-    """Flux Schnell at full width, with a context as narrow as CLIP-L so that it needs no T5."""
+def flux(double: int, single: int, context: int = CLIP_L_WIDTH) -> Shapes:
+    """Flux Schnell at full width. With a context as narrow as CLIP-L it needs no T5."""
     from comfy.ldm.flux.model import Flux, FluxParams
 
     config = {
         "in_channels": 16,
         "out_channels": 16,
         "vec_in_dim": CLIP_L_WIDTH,
-        "context_in_dim": CLIP_L_WIDTH,
+        "context_in_dim": context,
         "hidden_size": 3072,
         "mlp_ratio": 4.0,
         "num_heads": 24,

@@ -7,8 +7,9 @@ import platform
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from . import comfyui
 from .arguments import whole_number
@@ -55,7 +56,7 @@ def require_disk(folder: Path, needed_bytes: int) -> None:
         )
 
 
-def print_machine() -> None:
+def print_machine(flags: Sequence[str] = FLAGS) -> None:
     """Needs ComfyUI importable."""
     import psutil
     import torch
@@ -64,8 +65,14 @@ def print_machine() -> None:
     version = importlib.import_module("comfyui_version").__version__
     print(f"{_processor()}, {torch.get_num_threads()} threads, {ram_gib:.1f} GiB RAM, {platform.platform()}")
     print(
-        f"Python {platform.python_version()}, torch {torch.__version__}, ComfyUI {version} {' '.join(FLAGS)}"
+        f"Python {platform.python_version()}, torch {torch.__version__}, ComfyUI {version} {' '.join(flags)}"
     )
+
+
+def bytes_read(process: Any) -> int:
+    """By a psutil process, from the file cache too. macOS does not say."""
+    counters = process.io_counters() if hasattr(process, "io_counters") else None
+    return int(getattr(counters, "read_chars", getattr(counters, "read_bytes", 0)))
 
 
 def verdict(targets: Mapping[str, bool]) -> int:

@@ -32,17 +32,26 @@ class Measurement:
     whole: Cost
     digest: dict[str, Any]
     picture: Path | None
+    report: Any  # the pack's own
+    plan: Any
 
 
 def measure(
-    workflow: Workflow, base_dir: Path, flags: Sequence[str], files: Sequence[tuple[str, Path]]
+    workflow: Workflow,
+    base_dir: Path,
+    flags: Sequence[str],
+    files: Sequence[tuple[str, Path]],
+    plan: bool = False,
 ) -> Measurement:
+    """With `plan`, the graph is analyzed first, and the run's report is fetched."""
     folders = [(kind, path.parent) for kind, path in files]
     with ComfyServer(base_dir, flags, model_folders=folders) as server:
         time.sleep(SETTLE_SECONDS)
         idle_bytes = server.memory.resident_bytes()
         idle_mapped_bytes = server.memory.mapped_bytes()
+        analysis = server.post("/stagehand/analyze", {"prompt": workflow.prompt}) if plan else {}
         run = server.run(workflow.prompt, timeout=math.inf)
+        report = server.get(f"/stagehand/runs/{run.prompt_id}") if plan else None
         time.sleep(SETTLE_SECONDS)
         # Reading a large file makes the system drop the server's library pages, which would hide growth.
         baseline = idle_bytes - max(0, idle_mapped_bytes - server.memory.mapped_bytes())
@@ -56,7 +65,16 @@ def measure(
     picture = None
     if workflow.picture is not None:
         picture = server.base_dir / "output" / run.output(workflow.picture)["images"][0]["filename"]
-    return Measurement(idle_bytes, server.memory.exact, stages, whole, run.digest(workflow.digest), picture)
+    return Measurement(
+        idle_bytes,
+        server.memory.exact,
+        stages,
+        whole,
+        run.digest(workflow.digest),
+        picture,
+        report,
+        analysis.get("placement_plan"),
+    )
 
 
 def print_table(sides: Mapping[str, Measurement]) -> None:

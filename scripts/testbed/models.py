@@ -3,6 +3,7 @@
 The constants are the names that ComfyUI's loaders list.
 """
 
+import io
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -34,45 +35,67 @@ _SMALL_WAN = (128, 256, 2)  # dim, ffn_dim, layers
 MEDIUM_WAN = (1024, 4096, 8)
 
 
-def write_sd15(path: Path, seed: int = 0) -> None:
+def write_sd15(path: Path, seed: int = 0, full_size: bool = False) -> None:
     shapes = (
-        _prefixed("model.diffusion_model.", architectures.sd15_unet())
+        _prefixed("model.diffusion_model.", architectures.sd15_unet(full_size))
         | _prefixed("cond_stage_model.transformer.", architectures.clip_l())
         | _prefixed("first_stage_model.", architectures.image_vae(4, quant_convs=True))
     )
-    write_safetensors(path, _in_dtype(shapes, torch.float16), seed)
+    write_safetensors(path, in_dtype(shapes, torch.float16), seed)
 
 
 def write_sd15_control(path: Path, seed: int = 0) -> None:
-    write_safetensors(path, _in_dtype(architectures.sd15_controlnet(), torch.float16), seed)
+    write_safetensors(path, in_dtype(architectures.sd15_controlnet(), torch.float16), seed)
 
 
 def write_clip_l(path: Path, seed: int = 0) -> None:
-    write_safetensors(path, _in_dtype(architectures.clip_l(), torch.float16), seed)
+    write_safetensors(path, in_dtype(architectures.clip_l(), torch.float16), seed)
+
+
+def write_umt5(path: Path, seed: int = 0) -> None:
+    """UMT5-XXL in fp8, 5.3 GiB. ComfyUI fixes its size."""
+    tokenizer = small_tokenizer()
+    layout = in_dtype(architectures.t5("umt5_config_xxl"), torch.float8_e4m3fn)
+    layout["spiece_model"] = ((len(tokenizer),), torch.uint8)
+    write_safetensors(path, layout, seed, values={"spiece_model": tokenizer})
+
+
+def small_tokenizer() -> bytes:
+    """A SentencePiece model of single letters."""
+    import sentencepiece
+
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["the quick brown fox jumps over a lazy dog"]),
+        model_writer=model,
+        model_type="char",
+        minloglevel=2,
+    )
+    return model.getvalue()
 
 
 def write_flux(path: Path, double: int = 1, single: int = 0, seed: int = 0) -> None:
     """A double block is 648 MiB and a single block 270 MiB. Detection needs one double block."""
-    write_safetensors(path, _in_dtype(architectures.flux(double, single), torch.bfloat16), seed)
+    write_safetensors(path, in_dtype(architectures.flux(double, single), torch.bfloat16), seed)
 
 
 def write_flux_vae(path: Path, seed: int = 0) -> None:
-    write_safetensors(path, _in_dtype(architectures.image_vae(16, quant_convs=False), torch.bfloat16), seed)
+    write_safetensors(path, in_dtype(architectures.image_vae(16, quant_convs=False), torch.bfloat16), seed)
 
 
 def write_wan(
     path: Path, dim: int, ffn_dim: int, layers: int, seed: int = 0, dtype: torch.dtype = torch.bfloat16
 ) -> None:
-    write_safetensors(path, _in_dtype(architectures.wan(dim, ffn_dim, layers), dtype), seed)
+    write_safetensors(path, in_dtype(architectures.wan(dim, ffn_dim, layers), dtype), seed)
 
 
 def write_wan_fp8_scaled(path: Path, dim: int, ffn_dim: int, layers: int, seed: int = 0) -> None:
     """ComfyUI's scaled_fp8 format: each linear weight in fp8 beside a float32 scale of its own."""
     shapes = architectures.wan(dim, ffn_dim, layers)
-    layout = _in_dtype(shapes, torch.bfloat16)
+    layout = in_dtype(shapes, torch.bfloat16)
     # A marker of two elements asks for ordinary matrix products, which every device has.
     layout["scaled_fp8"] = ((2,), torch.float8_e4m3fn)
-    values = {"scaled_fp8": Normal(0.0, 0.0)}
+    values: dict[str, Normal | bytes] = {"scaled_fp8": Normal(0.0, 0.0)}
     stored_std = 16.0
     for layer, shape in _linear_layers(shapes).items():
         scale = usual_values(f"{layer}.weight", shape).std / stored_std
@@ -84,11 +107,11 @@ def write_wan_fp8_scaled(path: Path, dim: int, ffn_dim: int, layers: int, seed: 
 
 
 def write_wan_vae(path: Path, dim: int = 8, seed: int = 0) -> None:
-    write_safetensors(path, _in_dtype(architectures.wan_vae(dim), torch.bfloat16), seed)
+    write_safetensors(path, in_dtype(architectures.wan_vae(dim), torch.bfloat16), seed)
 
 
 def write_audio_vae(path: Path, seed: int = 0) -> None:
-    write_safetensors(path, _in_dtype(architectures.audio_vae(), torch.float16), seed)
+    write_safetensors(path, in_dtype(architectures.audio_vae(), torch.float16), seed)
 
 
 def write_lora(
@@ -107,7 +130,7 @@ def write_lora(
         shapes[f"{layer}.alpha"] = ()
         # At strength 1 the change is a quarter of the weight's size: plain to see, and still stable.
         values[f"{layer}.alpha"] = Normal(rank / 4, 0.0)
-    write_safetensors(path, _in_dtype(shapes, dtype), seed, values=values)
+    write_safetensors(path, in_dtype(shapes, dtype), seed, values=values)
 
 
 def _write_sd15_lora(path: Path) -> None:
@@ -176,5 +199,5 @@ def _prefixed(prefix: str, shapes: Shapes) -> Shapes:
     return {prefix + name: shape for name, shape in shapes.items()}
 
 
-def _in_dtype(shapes: Shapes, dtype: torch.dtype) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+def in_dtype(shapes: Shapes, dtype: torch.dtype) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     return {name: (shape, dtype) for name, shape in shapes.items()}

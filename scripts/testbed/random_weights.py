@@ -19,6 +19,7 @@ DTYPE_NAMES = {
     torch.bfloat16: "BF16",
     torch.float8_e4m3fn: "F8_E4M3",
     torch.float8_e5m2: "F8_E5M2",
+    torch.uint8: "U8",
 }
 
 # Drawing numbers is far slower than writing them, so a larger tensor is random windows on a pool this long.
@@ -51,9 +52,9 @@ def write_safetensors(
     shapes_and_dtypes: Layout,
     seed: int = 0,
     metadata: Mapping[str, str] | None = None,
-    values: Mapping[str, Normal] | None = None,
+    values: Mapping[str, Normal | bytes] | None = None,
 ) -> None:
-    """Writes `{name: (shape, dtype)}`. `values` replaces the usual distribution of the tensors it names.
+    """Writes `{name: (shape, dtype)}`. `values` gives some tensors another distribution, or their bytes.
 
     The file appears whole or not at all. A tensor depends only on the seed and its own description.
     """
@@ -67,11 +68,28 @@ def write_safetensors(
             file.write(_header(layout, metadata))
             for name, (shape, dtype) in layout.items():
                 normal = (values or {}).get(name) or usual_values(name, shape)
+                if isinstance(normal, bytes):
+                    file.write(normal)
+                    continue
                 generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
                 file.writelines(_pieces(generator, math.prod(shape), dtype, normal))
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_sparse(path: Path, layout: Layout, blobs: Mapping[str, bytes] | None = None) -> None:
+    """A file of zeros that takes no disk space, for planning. `blobs`, such as tokenizers, are real."""
+    blobs = blobs or {}
+    layout = {**layout, **{name: ((len(blob),), torch.uint8) for name, blob in blobs.items()}}
+    zeros = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
+    tail = b"".join(blobs.values())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        end = file.write(_header(layout, None)) + zeros
+        file.truncate(end)
+        file.seek(end - len(tail))
+        file.write(tail)
 
 
 def _header(layout: Layout, metadata: Mapping[str, str] | None) -> bytes:

@@ -20,6 +20,7 @@ class Job:
     size: int = 256
     steps: int = 4
     cfg: float = 1.0
+    seed: int = 1
 
     def names(self, folder: str) -> list[str]:
         return [path.name for kind, path in self.files if kind == folder]
@@ -37,44 +38,74 @@ def stock(job: Job) -> Workflow:
     graph = Graph()
     model, clip, vae = _stock_loaders(graph, job)
     positive, negative = (graph.add("CLIPTextEncode", clip=clip, text=t) for t in (job.prompt, job.negative))
-    latent = _empty_latent(graph, job)
-    sampler = add_sampler(graph, "KSampler", model, positive[0], negative[0], latent, job.steps, job.cfg)
+    latent = add_empty_latent(graph, job.size, job.size)
+    sampler = add_sampler(
+        graph, "KSampler", model, positive[0], negative[0], latent, job.steps, job.cfg, job.seed
+    )
     decode = graph.add("VAEDecode", samples=sampler, vae=vae)
     return _finished(graph, "stock", [positive, negative], sampler, decode)
 
 
-def staged(job: Job) -> Workflow:
+def staged(job: Job, holding: str | None = "disk", ram_gb: float = 0) -> Workflow:
     graph = Graph()
-    loader = add_disk_loader(graph, job.files, job.clip_type)
+    loader = add_loader(graph, job.files, job.clip_type, holding, ram_gb)
     text = graph.add("StagehandTextEncode", clip=loader[1], positive=job.prompt, negative=job.negative)
-    latent = _empty_latent(graph, job)
-    sampler = add_sampler(graph, "StagehandSampler", loader[0], text[0], text[1], latent, job.steps, job.cfg)
+    latent = add_empty_latent(graph, job.size, job.size)
+    sampler = add_sampler(
+        graph, "StagehandSampler", loader[0], text[0], text[1], latent, job.steps, job.cfg, job.seed
+    )
     decode = graph.add("StagehandVAEDecode", samples=sampler, vae=loader[2])
     return _finished(graph, "staged", [text], sampler, decode)
 
 
-def add_disk_loader(graph: Graph, files: tuple[tuple[str, Path], ...], clip_type: str = "auto") -> Node:
-    """A Loader with all three holding stages on disk, computing on ComfyUI's device in ComfyUI's dtypes."""
-    holding = {
-        f"{s}_{key}": "disk" for s in ("offload", "onload", "preparing") for key in ("device", "dtype")
-    }
-    vram = graph.add("StagehandVRAMConfig", **holding, computation_device="cuda", computation_dtype="auto")
-    configs = {
-        f"model_config_{number}": graph.add(
-            "StagehandModelConfig", file=path.name, folder=kind, vram_config=vram
+def add_loader(
+    graph: Graph,
+    files: tuple[tuple[str, Path], ...],
+    clip_type: str = "auto",
+    holding: str | None = "disk",
+    ram_gb: float = 0,
+) -> Node:
+    """All three holding stages are on `holding`, in the file's dtypes. With None there is no VRAM Config."""
+    settings = {}
+    if holding:
+        stages = {
+            f"{stage}_{key}": value
+            for stage in ("offload", "onload", "preparing")
+            for key, value in (("device", holding), ("dtype", "disk"))
+        }
+        settings["vram_config"] = graph.add(
+            "StagehandVRAMConfig", **stages, computation_device="cuda", computation_dtype="auto"
         )
+    configs = {
+        f"model_config_{number}": graph.add("StagehandModelConfig", file=path.name, folder=kind, **settings)
         for number, (kind, path) in enumerate(files, 1)
     }
     merged = graph.add("StagehandMergeModelConfigs", **configs)
-    return graph.add("StagehandLoader", model_configs=merged, clip_type=clip_type)
+    limit = {"vram_limit": graph.add("StagehandVRAMLimit", vram_gb=0, ram_gb=ram_gb)} if ram_gb else {}
+    return graph.add("StagehandLoader", model_configs=merged, clip_type=clip_type, **limit)
+
+
+def add_empty_latent(graph: Graph, width: int, height: int, frames: int = 1) -> Link:
+    # The samplers give an empty latent the channels that the model needs.
+    if frames == 1:
+        return graph.add("EmptyLatentImage", width=width, height=height, batch_size=1)[0]
+    return graph.add("EmptyHunyuanLatentVideo", width=width, height=height, length=frames, batch_size=1)[0]
 
 
 def add_sampler(
-    graph: Graph, kind: str, model: Link, positive: Link, negative: Link, latent: Link, steps: int, cfg: float
+    graph: Graph,
+    kind: str,
+    model: Link,
+    positive: Link,
+    negative: Link,
+    latent: Link,
+    steps: int,
+    cfg: float,
+    seed: int = 1,
 ) -> Node:
     links = {"model": model, "positive": positive, "negative": negative, "latent_image": latent}
     return graph.add(
-        kind, **links, seed=1, steps=steps, cfg=cfg, sampler_name="euler", scheduler="simple", denoise=1.0
+        kind, **links, seed=seed, steps=steps, cfg=cfg, sampler_name="euler", scheduler="simple", denoise=1.0
     )
 
 
@@ -90,11 +121,6 @@ def _stock_loaders(graph: Graph, job: Job) -> tuple[Link, Link, Link]:
     clip = graph.add(CLIP_LOADERS[len(encoders) - 1], **inputs)
     vae = graph.add("VAELoader", vae_name=job.names("vae")[0])
     return model[0], clip[0], vae[0]
-
-
-def _empty_latent(graph: Graph, job: Job) -> Link:
-    # The samplers give an empty latent the channels that the model needs.
-    return graph.add("EmptyLatentImage", width=job.size, height=job.size, batch_size=1)[0]
 
 
 def _finished(graph: Graph, name: str, encoders: list[Node], sampler: Node, decode: Node) -> Workflow:

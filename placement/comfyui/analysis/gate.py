@@ -59,9 +59,11 @@ async def verdict() -> bool | str:
     if request.told_by:
         return f"Stagehand refuses the run, for the reasons given at node {request.told_by}."
     request.told_by = node_id
+    firsts = {each.message: each for each in reversed(blockers)}
     return "\n".join(
         each.message if each.node_id == node_id else f"Node {each.node_id}: {each.message}"
         for each in blockers
+        if firsts[each.message] is each
     )
 
 
