@@ -91,7 +91,7 @@ def machine(cards):
 
 @pytest.fixture
 def comfy(request, cards, models_dir, caplog):
-    """ComfyUI with an empty cache and nothing loaded. The pack survives its own faults, so they are sought."""
+    """ComfyUI with nothing cached or loaded. A fault that the pack survives fails the test."""
     comfy = request.config.stash[COMFY]
     caplog.set_level(logging.DEBUG, "comfyui_stagehand")
     with virtual_gpu.dynamic_vram() if request.config.option.dynamic_vram else contextlib.nullcontext():

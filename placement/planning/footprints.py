@@ -70,6 +70,9 @@ class Moment:
     tensor_bytes: int = 0
     padded_bytes: int = 0  # with the workspace of its kernels
 
+    def or_more(self, other: Moment) -> Moment:
+        return Moment(max(self.tensor_bytes, other.tensor_bytes), max(self.padded_bytes, other.padded_bytes))
+
 
 @dataclass(frozen=True)
 class Working:

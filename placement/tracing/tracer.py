@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -12,8 +12,8 @@ from ..planning.footprints import Moment
 from .outline import outline
 from .weightless import TooLong, Weightless
 
-MAX_OPERATIONS = 100_000
-_MAX_ATTENTION_OPERATIONS = 2_000
+MAX_OPERATIONS = 300_000
+_MAX_ATTENTION_OPERATIONS = 800
 _BETWEEN_LAYERS = "<between layers>"
 _ATTENTION = "<attention>"
 
@@ -42,10 +42,7 @@ class Tracer:
             result = outline(one_pass())
             self._close_moment()
         moments = self._moments
-        peak = Moment(
-            max(moment.tensor_bytes for moment in moments.values()),
-            max(moment.padded_bytes for moment in moments.values()),
-        )
+        peak = reduce(Moment.or_more, moments.values())
         least = max(moment.tensor_bytes for name, moment in moments.items() if name != _ATTENTION)
         return Trace(peak, {name: moments[name] for name in moments.keys() & layers.keys()}, least, result)
 
@@ -85,7 +82,4 @@ class Tracer:
 
     def _close_moment(self) -> None:
         peak, name = self.mode.take_peak(), self._running[-1]
-        before = self._moments.get(name, peak)
-        self._moments[name] = Moment(
-            max(before.tensor_bytes, peak.tensor_bytes), max(before.padded_bytes, peak.padded_bytes)
-        )
+        self._moments[name] = peak.or_more(self._moments.get(name, peak))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..devices.machine import CPU
 from ..planning.footprints import Moment
 from ..weights.placeholder import Placeholder
+from .memo import Memo, Output, signature
 
 aten = torch.ops.aten
 
@@ -46,6 +47,7 @@ class Weightless(TorchDispatchMode):
         )
         self._peak = Moment()
         self._counted: set[int] = set()
+        self._memos: dict[Hashable, Memo] = {}
 
     @contextmanager
     def on(self) -> Iterator[Weightless]:
@@ -64,11 +66,8 @@ class Weightless(TorchDispatchMode):
 
     def note_peak(self, tensor_bytes: int, workspace_bytes: int = 0) -> None:
         """That much was alive for a moment, beside what is alive now."""
-        tensors, peak = self.live_bytes + tensor_bytes, self._peak
-        if tensors > peak.tensor_bytes or tensors + workspace_bytes > peak.padded_bytes:
-            self._peak = Moment(
-                max(peak.tensor_bytes, tensors), max(peak.padded_bytes, tensors + workspace_bytes)
-            )
+        tensors = self.live_bytes + tensor_bytes
+        self._peak = self._peak.or_more(Moment(tensors, tensors + workspace_bytes))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.prim.device.default:
@@ -76,18 +75,58 @@ class Weightless(TorchDispatchMode):
         if any(each not in _PLAIN for each in types):
             return NotImplemented  # a quantised tensor, which comes back as operations on its parts
         kwargs = dict(kwargs or {})
-        if func not in self._fused and func.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):
-            with self:  # so that its inner tensors are counted
-                return func.decompose(*args, **kwargs)
         self.operations_left -= 1
         if self.operations_left < 0:
             raise TooLong
+        operands: list[torch.Tensor] = []
+        key = func, signature((args, list(kwargs.items())), operands)
+        if memo := self._memos.get(key):
+            return self._repeat(memo, operands)
+
+        earlier, before = self.take_peak(), self.live_bytes
+        is_composite = func not in self._fused and func.has_kernel_for_dispatch_key(
+            "CompositeImplicitAutograd"
+        )
+        try:
+            if is_composite:
+                with self:  # so that its inner tensors are counted
+                    result = func.decompose(*args, **kwargs)
+            else:
+                result = self._run_counted(func, args, kwargs, operands)
+            rise = Moment(self._peak.tensor_bytes - before, self._peak.padded_bytes - before)
+        finally:
+            self._peak = self._peak.or_more(earlier)
+        # A composite may read a real operand's values, and the others change an operand's layout.
+        reads_values = is_composite and any(map(_is_real, operands))
+        if not reads_values and "out" not in kwargs and torch.Tag.inplace_view not in func.tags:
+            self._remember(key, operands, result, rise)
+        return result
+
+    def _remember(self, key: Hashable, operands: list[torch.Tensor], result: Any, rise: Moment) -> None:
+        container = type(result) if type(result) in (list, tuple) else None
+        made = result if container else [result]
+        if all(isinstance(each, FakeTensor) for each in made):
+            storages = [isinstance(each, FakeTensor) and each.untyped_storage()._cdata for each in operands]
+            outputs = tuple(Output.of(each, storages, operands, self._counted) for each in made)
+            self._memos[key] = Memo(outputs, container, rise)
+
+    def _repeat(self, memo: Memo, operands: list[torch.Tensor]) -> Any:
+        self.note_peak(memo.rise.tensor_bytes, memo.rise.padded_bytes - memo.rise.tensor_bytes)
+        made = []
+        for output in memo.outputs:
+            if output.is_operand and output.operand is not None:
+                made.append(operands[output.operand])
+                continue
+            made.append(FakeTensor(self._fakes, output.shell(operands), CPU))
+            if output.counted:
+                self._count(made[-1].untyped_storage())
+        return memo.container(made) if memo.container else made[0]
+
+    def _run_counted(self, func: Any, args: Any, kwargs: dict[str, Any], operands: list[torch.Tensor]) -> Any:
         if "device" in kwargs:
             kwargs["device"] = CPU
         if "pin_memory" in kwargs:
             kwargs["pin_memory"] = False
-
-        operands = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
         result = self._run(func, args, kwargs, operands)
         if not func.is_view and not func._schema.is_mutable:
             made = [each for each in tree_leaves(result) if isinstance(each, torch.Tensor)]

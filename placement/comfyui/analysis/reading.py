@@ -28,7 +28,7 @@ from .values import Guest, Model
 
 # A stage is listed for a node with no model if it makes this much.
 _LARGE_RESULT_BYTES = 64 * MIB
-_MAX_OPERATIONS_PER_NODE = 5_000
+_MAX_OPERATIONS_PER_NODE = 10_000
 
 
 class Reading:

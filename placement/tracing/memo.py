@@ -1,0 +1,60 @@
+"""What an operation did to shapes and memory, so that its repeats need not be worked out.
+
+Fake tensors take about half a millisecond an operation, and a model repeats a few hundred distinct ones.
+"""
+
+from collections.abc import Container, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..planning.footprints import Moment
+
+
+def signature(value: Any, tensors: list[torch.Tensor]) -> Hashable:
+    """All that a result's layout depends on. Appends the tensors inside the value to `tensors`."""
+    if isinstance(value, torch.Tensor):
+        tensors.append(value)
+        return type(value), value.dtype, value.shape, value.stride(), value.storage_offset()
+    if isinstance(value, list | tuple):
+        return tuple([signature(each, tensors) for each in value])
+    return type(value), value
+
+
+@dataclass(frozen=True)
+class Output:
+    dtype: torch.dtype
+    layout: tuple[int, Sequence[int], Sequence[int]]  # offset, shape and strides
+    storage_bytes: int
+    operand: int | None  # that it is, or is a view of
+    is_operand: bool
+    counted: bool
+
+    @classmethod
+    def of(
+        cls, tensor: torch.Tensor, storages: Sequence[Any], operands: Sequence[Any], counted: Container[int]
+    ) -> "Output":
+        """`storages` identifies each operand's, and `counted` those that take memory."""
+        layout = int(tensor.storage_offset()), tensor.shape, tensor.stride()
+        for index, operand in enumerate(operands):
+            if operand is tensor:
+                return cls(tensor.dtype, layout, 0, index, True, False)
+        storage = tensor.untyped_storage()
+        viewed = storages.index(storage._cdata) if storage._cdata in storages else None
+        is_new = viewed is None and storage._cdata in counted
+        return cls(tensor.dtype, layout, storage.nbytes(), viewed, False, is_new)
+
+    def shell(self, operands: Sequence[torch.Tensor]) -> torch.Tensor:
+        if self.operand is None:
+            storage = torch.UntypedStorage(self.storage_bytes, device="meta")
+        else:
+            storage = operands[self.operand].untyped_storage()
+        return torch.empty(0, dtype=self.dtype, device="meta").set_(storage, *self.layout)
+
+
+@dataclass(frozen=True)
+class Memo:
+    outputs: tuple[Output, ...]
+    container: type | None  # None for a single tensor
+    rise: Moment  # of the peak, over what was alive before
