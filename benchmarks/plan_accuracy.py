@@ -20,7 +20,7 @@ Files = tuple[tuple[str, Path], ...]
 CASES: dict[str, list[tuple[int, int, int, str | None]]] = {
     "SD 1.5": [(256, 256, 1, None), (512, 512, 1, "disk"), (640, 768, 1, None)],
     "Flux": [(256, 256, 1, "disk"), (512, 512, 1, None), (768, 768, 1, "disk")],
-    "Wan": [(128, 128, 5, None), (256, 192, 9, "disk"), (320, 256, 13, None)],
+    "Wan": [(128, 128, 5, None), (192, 128, 9, "disk"), (256, 160, 9, None)],
 }
 
 
@@ -55,11 +55,11 @@ def workflow(family: str, files: Files, case: Any, steps: int) -> workflows.Work
     *size, holding = case
     graph = Graph()
     loader = workflows.add_loader(graph, files, "stable_diffusion" if family == "Flux" else "auto", holding)
-    text = graph.add("StagehandTextEncode", clip=loader[1], positive="a lighthouse", negative="blurry")
+    text = graph.add("StagehandTextEncode", clip=loader[1], positive="a lighthouse")
     latent = workflows.add_empty_latent(graph, *size)
     cfg = 1.0 if family == "Flux" else 4.0
     sampler = workflows.add_sampler(
-        graph, "StagehandSampler", loader[0], text[0], text[1], latent, steps, cfg
+        graph, "StagehandSampler", loader[0], text[0], text[0], latent, steps, cfg
     )
     decode = graph.add("StagehandVAEDecode", samples=sampler, vae=loader[2])
     stages = {"encode": [text], "sample": [sampler], "decode": [decode]}

@@ -77,7 +77,7 @@ def cards(request):
     yield cards
     if cards:
         for card, capacity in zip(cards.cards, CARD_BYTES, strict=True):
-            card.capacity, card.capability = capacity, (8, 6)
+            card.capacity, card.capability, card.integrated = capacity, (8, 6), False
         cards.refuse_pinning = False
         races, cards.races[:] = list(cards.races), []
         assert races == []

@@ -70,6 +70,24 @@ class Output(Call):
     OUTPUT_NODE = True
 
 
+class Switch:
+    """As other packs write it. Older ComfyUI has none of its own."""
+
+    FUNCTION = "choose"
+    RETURN_TYPES = Call.RETURN_TYPES
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        lazy = (testbed_nodes.AnyType("*"), {"lazy": True})
+        return {"required": {"switch": ("BOOLEAN", {}), "on_false": lazy, "on_true": lazy}}
+
+    def check_lazy_status(self, switch, **branches):
+        return ["on_true" if switch else "on_false"]
+
+    def choose(self, switch, on_false=None, on_true=None):
+        return (on_true if switch else on_false,)
+
+
 _numbers = itertools.count()
 
 
@@ -127,9 +145,9 @@ class Comfy:
         self.attributes_before_import = attributes()
         self._register_pack()
         self.attributes_after_import = attributes()
-        nodes.NODE_CLASS_MAPPINGS.update(testbed_nodes.NODE_CLASS_MAPPINGS, TestCall=Call, TestOutput=Output)
-        for node in (*testbed_nodes.NODE_CLASS_MAPPINGS.values(), Call):
-            node.RELATIVE_PYTHON_MODULE = "custom_nodes.tests"
+        nodes.NODE_CLASS_MAPPINGS.update(
+            testbed_nodes.NODE_CLASS_MAPPINGS, TestCall=Call, TestOutput=Output, TestSwitch=Switch
+        )
         gc.freeze()  # keeps the collections between tests short
         cache_args = {"lru": 0, "ram": 0, "ram_inactive": 0}
         self._executor = execution.PromptExecutor(self._server, execution.CacheType.CLASSIC, cache_args)

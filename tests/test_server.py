@@ -8,6 +8,7 @@ import pytest
 import virtual_gpu
 from comfyui_stagehand.placement.units import MIB
 from jobs import DISK, RAM, STOCK, Job, vram
+from plans import codes
 from testbed import comfyui, models
 from testbed.server import ComfyServer, Refused
 
@@ -90,3 +91,80 @@ def test_an_invalid_plan_is_refused_at_the_queue(server):
     ((node_id, errors),) = refusal.value.body["node_errors"].items()
     assert refusal.value.status == 400 and prompt[node_id]["class_type"] == "StagehandLoader"
     assert "wan_medium.safetensors needs at least 281 MiB in RAM" in errors["errors"][0]["details"]
+
+
+def test_the_routes_give_the_machine_the_plan_and_the_report(server):
+    machine = server.get("/stagehand/devices")
+    prompt, _ = with_digest(*Job("wan", RAM).picture(seed=5))
+    live, described = (
+        server.post("/stagehand/analyze", {"prompt": prompt, **more}) for more in ({}, {"machine": machine})
+    )
+    assert live["ready_to_run"] and described["ready_to_run"]
+    ran = server.get(f"/stagehand/runs/{server.run(prompt).prompt_id}")["stages"]
+    devices = {"cpu", *(card["uuid"] for card in machine["gpus"] if card["device"])}
+    for stages, key in ((live["placement_plan"]["stages"], "peak_mb"), (ran, "measured_mb")):
+        assert [(each["kind"], set(each[key])) for each in stages] == [
+            ("sample", devices),
+            ("decode", devices),
+        ]
+    with pytest.raises(Refused, match="404"):
+        server.get("/stagehand/runs/none")
+
+
+def test_an_analysis_beside_a_running_job_changes_nothing(server):
+    expected = sha256(server, Job("wan", DISK).latent(steps=30))
+    prompt, digest = with_digest(*Job("wan", RAM).latent(steps=30))
+    prompt_id = server.queue(prompt)
+    server.wait_for_event(prompt_id, "progress")
+    other = Job("sd15", RAM).picture()
+    assert server.post("/stagehand/analyze", {"prompt": with_digest(*other)[0]})["ready_to_run"]
+    assert server.wait(prompt_id).digest(digest)["sha256"] == expected
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        (b"", "must be JSON"),
+        (b"\xff{", "must be JSON"),
+        (b"[" * 100_000, "must be JSON"),
+        (b" " * (17 * MIB), "larger than 16 MiB"),
+        ({"graph": {}}, "must be JSON"),
+        ({"prompt": "workflow.json"}, "must be an object of nodes"),
+        ({"prompt": {"nodes": [], "links": []}}, "Export (API)"),
+        ({"prompt": {"1": {"class_type": 7}}}, "Node 1 must be an object"),
+        ({"prompt": dict.fromkeys(map(str, range(5001)))}, "reads up to 5,000"),
+        ({"prompt": {}, "machine": "machine.json"}, "machine must be an object"),
+    ],
+    ids=range(10),
+)
+def test_a_malformed_request_gets_400(server, body, words):
+    with pytest.raises(Refused) as refusal:
+        server.post("/stagehand/analyze", body)
+    assert refusal.value.status == 400 and words in refusal.value.body["error"]
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("node_type", "change", "code"),
+    [
+        ("StagehandSampler", {"latent_image": ["10", 0]}, "cycle"),
+        ("StagehandSampler", {"model": ["99", 0]}, "bad_link"),
+        ("StagehandSampler", {"model": ["6", 7]}, "bad_link"),
+        ("StagehandSampler", {"steps": "many"}, "bad_value"),
+        ("EmptyHunyuanLatentVideo", {"class_type": "Absent"}, "unknown_node"),
+        ("EmptyHunyuanLatentVideo", {"width": 10**30}, "bad_value"),
+        (
+            "EmptyHunyuanLatentVideo",
+            dict.fromkeys(("width", "height", "length"), 16384) | {"batch_size": 4096},
+            "host_ram",
+        ),
+        ("StagehandModelConfig", {"file": "../../server.log"}, "missing_file"),
+    ],
+)
+def test_a_faulty_graph_gets_a_blocker(server, node_type, change, code):
+    prompt, _ = with_digest(*Job("wan", DISK).picture())
+    node = next(each for each in prompt.values() if each["class_type"] == node_type)
+    (node if "class_type" in change else node["inputs"]).update(change)
+    answer = server.post("/stagehand/analyze", {"prompt": prompt})
+    assert not answer["ready_to_run"] and code in codes(answer["placement_plan"]["blockers"])

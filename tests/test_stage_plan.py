@@ -1,61 +1,50 @@
-"""The stage plan as a pure function."""
+"""The planner as pure functions."""
 
 import random
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 import torch
 
-from comfyui_stagehand.placement.config import Keyword
-from comfyui_stagehand.placement.errors import StagehandError
-from comfyui_stagehand.placement.planning.stage_plan import LayerFootprint, Places, Room, plan_stage
+from comfyui_stagehand.placement.config import Keyword, Limit
+from comfyui_stagehand.placement.devices.machine import Card, Host, Machine
+from comfyui_stagehand.placement.planning.budget import Room
+from comfyui_stagehand.placement.planning.footprints import (
+    ComponentFootprint,
+    Estimate,
+    LayerFootprint,
+    Moment,
+    Places,
+    Release,
+    StageFootprint,
+    Way,
+    Working,
+    Workload,
+)
+from comfyui_stagehand.placement.planning.run_plan import plan_run
+from comfyui_stagehand.placement.planning.stage_plan import plan_stage
 from comfyui_stagehand.placement.units import GIB, MIB
 
 pytestmark = pytest.mark.cpu_only
 
 CPU, CARD, OTHER = (torch.device(name) for name in ("cpu", "cuda:0", "cuda:1"))
-PLACES = [CPU, CARD, OTHER, Keyword.DISK, Keyword.AUTO]
+PLACES = [CPU, CARD, OTHER, Keyword.DISK, Keyword.AUTO, Keyword.AUTO]
 
 
 def blocks(count, places):
-    return [LayerFootprint("model", places, 50 * MIB, 50 * MIB)] * count
+    return [LayerFootprint(str(index), "model", places, 50 * MIB, 50 * MIB) for index in range(count)]
 
 
-def room(size):
-    return Room(size, size, size)
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_a_plan_stays_within_what_each_device_has(seed):
-    rng, planned = random.Random(seed), 0
-    for _ in range(200):
-        places = Places(*rng.choices(PLACES, k=3))
-        layers = blocks(rng.randint(1, 40), places)
-        rooms = {device: room(rng.randint(300, 3000) * MIB) for device in (CPU, CARD, OTHER)}
-        try:
-            plan = plan_stage(layers, CARD, rooms)
-        except StagehandError as error:
-            assert isinstance(places.onload, torch.device) and "onload_device" in str(error)
-            continue
-        planned += 1
-        for device, each in rooms.items():
-            held = sum(50 * MIB for holders in plan.holders if device in holders)
-            assert held == plan.weight_bytes.get(device, 0)
-            assert held + (plan.arena_bytes if device == CARD else 0) <= each.capacity_bytes
-        assert not (plan.disk_bytes and isinstance(places.onload, torch.device))
-    assert planned > 100
+def on_card(layers, size, working=None):
+    rooms = {CARD: Room(size, size, size, size), CPU: Room(GIB, GIB, GIB, GIB)}
+    return plan_stage(layers, CARD, rooms, [working or Working()])
 
 
 def test_a_partial_budget_is_spread_and_a_larger_one_keeps_its_layers():
     layers = blocks(100, Places(Keyword.DISK, Keyword.DISK, CARD))
     smaller, larger = (
-        [
-            index
-            for index, holders in enumerate(
-                plan_stage(layers, CARD, {CARD: room(size), CPU: room(GIB)}).holders
-            )
-            if holders
-        ]
+        [index for index, holders in enumerate(on_card(layers, size).holders) if holders]
         for size in (GIB, 2 * GIB)
     )
     assert set(smaller) < set(larger)
@@ -63,13 +52,111 @@ def test_a_partial_budget_is_spread_and_a_larger_one_keeps_its_layers():
 
 
 def test_ten_times_the_layers_need_the_same_buffers():
-    places, rooms = Places(*[Keyword.DISK] * 3), {CARD: room(8 * GIB), CPU: room(GIB)}
-    assert (
-        plan_stage(blocks(10, places), CARD, rooms).arena_bytes
-        == plan_stage(blocks(100, places), CARD, rooms).arena_bytes
+    few, many = (on_card(blocks(count, Places(*[Keyword.DISK] * 3)), 8 * GIB) for count in (10, 100))
+    assert few.arena_bytes == many.arena_bytes > 0
+
+
+def test_an_estimate_warns_and_only_a_lower_bound_refuses():
+    layers, estimate = blocks(10, Places(CARD, CARD, CARD)), Working(peak=Moment(2 * GIB, 2 * GIB))
+    warned = on_card(layers, GIB, estimate)
+    assert warned.shortfalls and not warned.refusal and warned.weight_bytes == {CARD: 500 * MIB}
+    assert on_card(layers, GIB, replace(estimate, least_bytes=525 * MIB)).refusal.needed_bytes == 1025 * MIB
+
+
+def draw_working(rng, way, most_mib):
+    size, result = rng.randint(1, most_mib) * MIB, rng.choice([1, 1, 50, 900]) * MIB
+    least = int(size * rng.choice([0, 0.7, 1]))
+    return Working(Estimate.TRACED, way, Moment(size, size * 5 // 4), None, least, result, 2 * result)
+
+
+def draw_workload(rng):
+    components, layers = {}, {}
+    for name in "abcd"[: rng.randint(1, 4)]:
+        places, managed = Places(*rng.choices(PLACES, k=3)), rng.random() < 0.8
+        sizes = rng.choices([1, 20, 20, 90, 300], k=rng.randint(1, 30 if managed else 6))
+        layers[name] = tuple(
+            LayerFootprint(str(index), name, places, size * MIB, size * MIB, fixture=size == 1)
+            for index, size in enumerate(sizes)
+            if managed
+        )
+        device = rng.choice([CARD, CARD, OTHER, CPU])
+        components[name] = ComponentFootprint(
+            name, "diffusion", name, name, sum(sizes) * MIB, managed, device, places if managed else None
+        )
+    steps = []
+    for number in range(rng.randint(1, 6)):
+        name = rng.choice(list(components))
+        ways = [draw_working(rng, Way.WHOLE, 4000), draw_working(rng, Way.SPLIT, 500)][: rng.randint(1, 2)]
+        ways = [
+            replace(way, result_bytes=ways[0].result_bytes, host_bytes=ways[0].host_bytes) for way in ways
+        ]
+        device, staged = components[name].device, rng.random() < 0.7
+        steps.append(
+            StageFootprint(str(number), "sample", "It", device, ways, (name,), layers[name], (), staged)
+        )
+        if rng.random() < 0.1:
+            steps.append(Release(frozenset(name)))
+    limits = (rng.choice([None, None, rng.randint(500, 8000) * MIB]) for _ in range(2))
+    return Workload(components, tuple(steps), Limit(*limits))
+
+
+def machine_of(card_mib, other_mib, ram_mib):
+    cards = tuple(
+        Card(f"GPU-{device.index}", str(device), device, size * MIB, size * MIB)
+        for device, size in ((CARD, card_mib), (OTHER, other_mib))
     )
+    return Machine(cards, Host(ram_mib * MIB, ram_mib * MIB), CARD)
 
 
-def test_an_estimate_of_working_memory_never_refuses():
-    rooms = {CARD: Room(-GIB, -GIB, GIB), CPU: room(GIB)}
-    assert plan_stage(blocks(10, Places(CARD, CARD, CARD)), CARD, rooms).weight_bytes == {CARD: 500 * MIB}
+def draws(seed):
+    rng = random.Random(seed)
+    for _ in range(150):
+        yield (
+            rng,
+            draw_workload(rng),
+            [rng.randint(600, 12000), rng.randint(600, 8000), rng.randint(2000, 20000)],
+        )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_valid_plan_exceeds_a_budget(seed):
+    """An estimate may, and then the plan says so."""
+    checked = 0
+    for _, workload, sizes in draws(seed):
+        plan = plan_run(workload, machine_of(*sizes))
+        tight = {each.node_id for each in plan.warnings if each.code == "tight"}
+        for stage in plan.stages if plan.valid else ():
+            footprint = stage.footprint
+            for device, usage in stage.usage.items():
+                budget = dict(zip((CARD, OTHER, CPU), sizes, strict=True))[device] * MIB
+                if footprint.layers or footprint.staged:
+                    budget = min(budget, workload.limit.on(device, device == CPU) or budget)
+                own = usage.weight_bytes.get(footprint.components[0], 0) if footprint.layers else 0
+                assert own <= budget
+                if footprint.node_id not in tight:
+                    assert usage.peak_bytes <= budget
+                    checked += 1
+    assert checked > 150
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_more_memory_never_blocks_a_valid_plan(seed):
+    turned_valid = 0
+    for rng, workload, sizes in draws(seed):
+        verdicts = []
+        for _ in range(6):
+            verdicts.append(plan_run(workload, machine_of(*sizes)).valid)
+            sizes[rng.randrange(3)] += rng.choice([1, 30, 400, 3000])
+            looser = (size and size + rng.choice([0, 100 * MIB]) for size in vars(workload.limit).values())
+            workload = replace(workload, limit=Limit(*looser))
+        assert verdicts == sorted(verdicts)
+        turned_valid += verdicts[0] != verdicts[-1]
+    assert turned_valid > 3
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_the_order_of_cards_does_not_matter(seed):
+    for _, workload, sizes in draws(seed):
+        machine = machine_of(*sizes)
+        turned = replace(machine, cards=machine.cards[::-1])
+        assert plan_run(workload, machine).to_json() == plan_run(workload, turned).to_json()

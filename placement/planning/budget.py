@@ -16,12 +16,14 @@ STAGING_BYTES = 64 * MIB
 class Allowance:
     fixed_bytes: int
     share: float  # of the working memory, lost to the allocator
+    gap_bytes: int  # the most that gaps between small tensors add to that
     process_bytes: int  # RAM for library code, tokenizers and the models' Python objects
+    code_bytes: int  # what each kind of stage adds to that for good
 
 
 # The CPU's are fitted to benchmarks/plan_accuracy.py. The GPUs' are cautious guesses.
-_CPU_ALLOWANCE = Allowance(48 * MIB, 0.08, 150 * MIB)
-_GPU_ALLOWANCE = Allowance(64 * MIB, 0.10, 768 * MIB)
+_CPU_ALLOWANCE = Allowance(56 * MIB, 0.08, 72 * MIB, 36 * MIB, 52 * MIB)
+_GPU_ALLOWANCE = Allowance(64 * MIB, 0.10, 0, 768 * MIB, 52 * MIB)
 
 
 def allowance(device: torch.device) -> Allowance:

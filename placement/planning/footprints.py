@@ -85,6 +85,7 @@ class Working:
     least_bytes: int = 0  # a lower bound on the compute device
     result_bytes: int = 0  # stays in RAM
     host_bytes: int = 0  # the result with its passing copies
+    once: bool = False  # the layers run one time, in the order of `layers`
     piece: Any = None  # what the pass needs to know to work this way
 
 

@@ -55,6 +55,7 @@ class _Run:
         self._held: dict[torch.device, dict[str, int]] = {}
         self._active: dict[str, tuple[StageFootprint, StagePlan]] = {}  # left by stock nodes, not offloaded
         self._result_bytes = 0
+        self._kinds: set[str] = set()  # of the models' stages so far
         # Nothing says when a stock loader runs, or lets go.
         self._stock = {
             name: each.weight_bytes for name, each in workload.components.items() if not each.managed
@@ -93,6 +94,7 @@ class _Run:
         self._note(stage, plan)
 
         self._result_bytes += plan.working.result_bytes
+        self._kinds |= {stage.kind} if stage.components else set()
         self._held.setdefault(machine.pool(compute), {}).update(guests)
         if own:
             self._hold(own, stage, plan.holders)
@@ -137,7 +139,8 @@ class _Run:
         )
 
     def _process_bytes(self) -> int:
-        return budget.allowance(self._machine.main).process_bytes
+        allowance = budget.allowance(self._machine.main)
+        return allowance.process_bytes + allowance.code_bytes * len(self._kinds)
 
     def _guests(self, stage: StageFootprint, room: Room) -> dict[str, int]:
         """What ComfyUI puts on the card of the stage's stock models. It streams the rest."""

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from itertools import takewhile
 
 import torch
 
@@ -175,6 +176,7 @@ class _Attempt:
         working, compute = self.working, self.compute
         peak, spare = self._peak(homes, arena), allowance(compute)
         padded = int(peak.padded_bytes * (1 + spare.share)) + spare.fixed_bytes
+        padded += min(spare.gap_bytes, working.peak.tensor_bytes)
         sizes, padding = Counter({compute: peak.tensor_bytes}), Counter({compute: padded - peak.tensor_bytes})
         if compute == self.ram:
             # The result is made as the working memory goes, unless it is filled piece by piece.
@@ -192,9 +194,14 @@ class _Attempt:
         working, compute = self.working, self.compute
         tensors, padded = working.peak.tensor_bytes, working.peak.padded_bytes
         lent = arena if self._arena_device == compute else 0
+        borrowers = {layer.name for layer in self.layers if layer.borrows}
+        # The arena is made when a layer first needs it, which is after a text encoder's embedding table.
+        early = (
+            set(takewhile(lambda name: name not in borrowers, working.layers or ())) if working.once else ()
+        )
         for layer, home in zip(self.layers, homes, strict=True):
             moment = working.peak if working.layers is None else working.layers.get(layer.name)
-            copies = layer.cast_bytes + layer.merge_bytes
+            copies = layer.cast_bytes + layer.merge_bytes - (lent if layer.name in early else 0)
             if home == compute and layer.merge_bytes:
                 moment = Moment()  # merged once, before anything runs
             elif home != compute and not (layer.borrows and layer.held_bytes <= lent):

@@ -19,7 +19,7 @@ def signature(value: Any, tensors: list[torch.Tensor]) -> Hashable:
         return type(value), value.dtype, value.shape, value.stride(), value.storage_offset()
     if isinstance(value, list | tuple):
         return tuple([signature(each, tensors) for each in value])
-    return type(value), value
+    return value.__class__, value
 
 
 @dataclass(frozen=True)

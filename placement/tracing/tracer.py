@@ -44,7 +44,7 @@ class Tracer:
         moments = self._moments
         peak = reduce(Moment.or_more, moments.values())
         least = max(moment.tensor_bytes for name, moment in moments.items() if name != _ATTENTION)
-        return Trace(peak, {name: moments[name] for name in moments.keys() & layers.keys()}, least, result)
+        return Trace(peak, {name: moments[name] for name in moments if name in layers}, least, result)
 
     def attention(
         self, live: Callable[..., Any], fused: Callable[..., Any], *args: Any, **kwargs: Any

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..devices.machine import CPU
 from ..planning.footprints import Moment
 from ..weights.placeholder import Placeholder
+from . import kernels
 from .memo import Memo, Output, signature
 
 aten = torch.ops.aten
@@ -29,7 +30,8 @@ LOCK = threading.RLock()
 
 _MAX_REAL_ELEMENTS = 1 << 14
 _PLAIN = (torch.Tensor, torch.nn.Parameter, FakeTensor, Placeholder)
-_COPIES_OPERANDS = {aten.convolution.default}  # oneDNN and cuDNN reorder input, weight and output
+_COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
+_CONVOLUTION = aten.convolution.default
 
 
 class TooLong(Exception):
@@ -41,6 +43,7 @@ class Weightless(TorchDispatchMode):
         super().__init__()
         self.operations_left = max_operations
         self.live_bytes = 0
+        self._on_gpu = on_gpu
         self._fakes = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._fused = {aten.scaled_dot_product_attention.default} | (
             {aten.rms_norm.default} if on_gpu else set()
@@ -59,6 +62,11 @@ class Weightless(TorchDispatchMode):
         with _disable_current_modes():
             return self._fake(torch.empty(tuple(shape), dtype=dtype, device="meta"))
 
+    def count_from_here(self) -> None:
+        """What is alive now was there before the pass."""
+        self._counted.clear()
+        self.live_bytes, self._peak = 0, Moment()
+
     def take_peak(self) -> Moment:
         """The peak since the last call."""
         peak, self._peak = self._peak, Moment(self.live_bytes, self.live_bytes)
@@ -75,6 +83,11 @@ class Weightless(TorchDispatchMode):
         if any(each not in _PLAIN for each in types):
             return NotImplemented  # a quantised tensor, which comes back as operations on its parts
         kwargs = dict(kwargs or {})
+        if func is aten.cudnn_convolution.default:  # ComfyUI calls it by name on some cards
+            x, weight, padding, stride, dilation, groups = args[:6]
+            with self:
+                convolve = torch.conv3d if x.ndim == 5 else torch.conv2d
+                return convolve(x, weight, None, stride, padding, dilation, groups)
         self.operations_left -= 1
         if self.operations_left < 0:
             raise TooLong
@@ -84,13 +97,12 @@ class Weightless(TorchDispatchMode):
             return self._repeat(memo, operands)
 
         earlier, before = self.take_peak(), self.live_bytes
-        is_composite = func not in self._fused and func.has_kernel_for_dispatch_key(
-            "CompositeImplicitAutograd"
-        )
+        is_composite = func not in self._fused and func.has_kernel_for_dispatch_key(_COMPOSITE.name)
         try:
             if is_composite:
-                with self:  # so that its inner tensors are counted
-                    result = func.decompose(*args, **kwargs)
+                # So that its inner tensors are counted. `decompose` would take the compiler's version.
+                with self:
+                    result = func._op_dk(_COMPOSITE, *args, **kwargs)
             else:
                 result = self._run_counted(func, args, kwargs, operands)
             rise = Moment(self._peak.tensor_bytes - before, self._peak.padded_bytes - before)
@@ -132,9 +144,12 @@ class Weightless(TorchDispatchMode):
             made = [each for each in tree_leaves(result) if isinstance(each, torch.Tensor)]
             for tensor in made:
                 self._count(tensor.untyped_storage())
-            copied = operands + made if func in _COPIES_OPERANDS else ()
-            self.note_peak(0, sum(each.numel() * each.itemsize for each in copied))
+            self.note_peak(0, self._workspace_bytes(args[0], args[1], result) if func is _CONVOLUTION else 0)
         return result
+
+    def _workspace_bytes(self, x: torch.Tensor, weight: torch.Tensor, result: torch.Tensor) -> int:
+        unfolds = not self._on_gpu and kernels.cpu_unfolds(x.shape, x.dtype)
+        return kernels.convolution_workspace(x.numel(), weight.shape, result.numel(), unfolds) * x.itemsize
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any], operands: list[torch.Tensor]) -> Any:
         all_real = all(map(_is_real, operands))
@@ -178,8 +193,9 @@ class Weightless(TorchDispatchMode):
             weakref.finalize(storage, self._uncount, key, storage.nbytes()).atexit = False
 
     def _uncount(self, key: int, size_bytes: int) -> None:
-        self._counted.discard(key)
-        self.live_bytes -= size_bytes
+        if key in self._counted:
+            self._counted.remove(key)
+            self.live_bytes -= size_bytes
 
 
 def _is_real(tensor: torch.Tensor) -> bool:

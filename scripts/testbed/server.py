@@ -209,7 +209,7 @@ class ComfyServer:
         return paths
 
     def _request(self, route: str, body: Any) -> Any:
-        data = None if body is None else json.dumps(body).encode()
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         request = urllib.request.Request(self.url + route, data, {"Content-Type": "application/json"})
         try:
             with self._http.open(request, timeout=120) as response:

@@ -19,6 +19,7 @@ class Card:
         self.device = torch.device("cuda", index)
         self.uuid = f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'virtual card {index}')}"
         self.capability = (8, 6)
+        self.integrated = False
         self.capacity = capacity
         self.used = 0
         self.peak = 0

@@ -44,7 +44,7 @@ def get_device_properties(device: DeviceLike = None) -> SimpleNamespace:
         major=card.capability[0],
         minor=card.capability[1],
         multi_processor_count=1,
-        is_integrated=0,
+        is_integrated=int(card.integrated),
     )
 
 

@@ -95,17 +95,16 @@ def _size_text(shape: Sequence[int]) -> str:
 def _step(patcher: Any, tracer: Tracer, work: Sampling, together: bool) -> None:
     """What `comfy.samplers` does around the model, less the parts that touch the running job's state."""
     model = patcher.model
+    given = [{**filled(cond), "model_conds": {}} for cond in work.conds]
+    tracer.mode.count_from_here()
     x = torch.zeros(work.shapes[0])
     if len(work.shapes) > 1:
         x = comfy.utils.pack_latents([torch.zeros(shape) for shape in work.shapes])[0]
     held = [torch.empty_like(x) for _ in range(_SAMPLER_LATENTS - 1 + len(work.conds))]
     model.latent_shapes = shapes = [torch.Size(shape) for shape in work.shapes]
     extras = {"latent_image": held[0], "denoise_mask": None, "seed": 0, "latent_shapes": shapes}
-    given = [{**filled(cond), "model_conds": {}} for cond in work.conds]
     encoded = comfy.samplers.encode_model_conds(model.extra_conds, given, x, CPU, "positive", **extras)
-    # Of the conditioning, only the model's own form comes to the device.
     encoded = [cond["model_conds"] for cond in encoded]
-    del given
 
     batches: list[list[dict[str, Any]]] = []
     for cond in encoded:

@@ -1,6 +1,7 @@
 """Encoding a prompt."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import comfy.model_management as management
@@ -32,7 +33,7 @@ def encoding(recipe: Recipe, device: torch.device, tokens: Any) -> Demand:
             least = management.minimum_inference_memory() - management.extra_reserved_memory()
             return by_formula(least, Way.WHOLE, 0, 0)
         result = size_bytes(found.result)
-        return traced(found, Way.WHOLE, 0, result, result)
+        return replace(traced(found, Way.WHOLE, 0, result, result), once=True)
 
     return Demand("encode", "Encoding the prompt", Ways(whole), "Shorten the prompt")
 
