@@ -7,10 +7,17 @@ from comfy_api.latest import io
 from ..placement.comfyui.analysis import gate
 from ..placement.comfyui.compat import call_stock
 from ..placement.comfyui.stages import on_cpu, stage
-from ..placement.comfyui.vae_passes import TILINGS, run_pass
+from ..placement.comfyui.vae.options import TILE_DEFAULTS, TILINGS, run_pass
 from . import sockets
 
 _STAGED = "Other models are offloaded first, and the VAE afterwards."
+_STOCK_TILES = "Changing it asks for exactly the tiles of ComfyUI's tiled node, which change the picture."
+_TILE_INPUTS = {
+    "tile_size": (0, 32, "A tile's side in pixels. 0 leaves it to Stagehand."),
+    "overlap": (0, 32, "The pixels that neighbouring tiles share."),
+    "temporal_size": (8, 4, "A tile's frames."),
+    "temporal_overlap": (4, 4, "The frames that neighbouring tiles share."),
+}
 
 
 def _pass_inputs() -> list[io.Input]:
@@ -21,7 +28,7 @@ def _pass_inputs() -> list[io.Input]:
             list(TILINGS),
             optional=True,
             default="auto",
-            tooltip="Tiles need less memory but change the picture. auto tiles after the GPU runs out.",
+            tooltip="auto splits only if it must, without seams where it can. always uses ComfyUI's tiles.",
         ),
         io.Combo.Input(
             "device",
@@ -29,6 +36,18 @@ def _pass_inputs() -> list[io.Input]:
             optional=True,
             default="auto",
             tooltip="Where this pass runs. auto is the VAE's computation_device.",
+        ),
+        *(
+            io.Int.Input(
+                name,
+                optional=True,
+                default=TILE_DEFAULTS[name],
+                min=least,
+                max=4096,
+                step=step,
+                tooltip=f"{meaning} {_STOCK_TILES}",
+            )
+            for name, (least, step, meaning) in _TILE_INPUTS.items()
         ),
     ]
 
@@ -52,10 +71,8 @@ class VAEDecode(_Pass):
         )
 
     @classmethod
-    def execute(cls, samples: Any, vae: Any, tiling: str = "auto", device: str = "auto") -> io.NodeOutput:
-        return io.NodeOutput(
-            *run_pass("VAEDecode", "Stagehand VAE Decode", vae, tiling, device, samples=samples)
-        )
+    def execute(cls, **inputs: Any) -> io.NodeOutput:
+        return io.NodeOutput(*run_pass("VAEDecode", **inputs))
 
 
 class VAEEncode(_Pass):
@@ -71,10 +88,8 @@ class VAEEncode(_Pass):
         )
 
     @classmethod
-    def execute(cls, pixels: Any, vae: Any, tiling: str = "auto", device: str = "auto") -> io.NodeOutput:
-        return io.NodeOutput(
-            *run_pass("VAEEncode", "Stagehand VAE Encode", vae, tiling, device, pixels=pixels)
-        )
+    def execute(cls, **inputs: Any) -> io.NodeOutput:
+        return io.NodeOutput(*run_pass("VAEEncode", **inputs))
 
 
 class VAEDecodeAudio(io.ComfyNode):

@@ -104,7 +104,7 @@ def test_p3_frames_count_against_ram_before_sampling(comfy):
 
 
 def test_p3_a_failed_decode_is_queued_again_without_sampling(comfy):
-    steps, faults = [], iter([MemoryError])
+    steps, faults = [], iter([ValueError])
 
     def fail_once(*_):
         for fault in faults:
@@ -170,7 +170,6 @@ def test_weights_and_traced_tensors_agree_with_the_cards_own_count(comfy, machin
     for expected, found in zip(planned, report(comfy)["stages"], strict=True):
         parts = expected["parts_mb"][card.uuid]
         tensors_mib = sum(parts["weights"].values()) + parts["working"]
-        print("AGREE", family, found["kind"], tensors_mib, found["measured_mb"][card.uuid] - idle_mib)
         assert tensors_mib == pytest.approx(found["measured_mb"][card.uuid] - idle_mib, rel=0.02), found[
             "kind"
         ]

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 
-from harness import Failed, Refused, attributes, call
+from harness import Failed, attributes, call
 from jobs import DISK, PLACEMENTS, RESIDENT, STOCK, Job, add_loader, bytes_read, held_bytes
 from testbed import models
 from testbed.graphs import Graph
@@ -120,20 +120,6 @@ def test_vae_encode_and_decode(comfy, tiling):
         return job.graph, latent, job.graph.add(names[1], samples=latent, vae=job.vae, **extra)
 
     same_as_stock(comfy, build, DISK)
-
-
-def test_tiling_never_refuses_where_auto_tiles(comfy, machine):
-    def decode(tiling):
-        job = Job("wan", DISK)
-        latent = job.graph.add("EmptyHunyuanLatentVideo", width=768, height=768, length=1, batch_size=1)
-        return comfy.run(
-            job.graph, job.graph.add("StagehandVAEDecode", samples=latent, vae=job.vae, tiling=tiling)
-        )
-
-    machine.cards[0].capacity = machine.cards[0].used + (30 << 20)
-    with pytest.raises(Refused, match="Set tiling to auto"):
-        decode("never")
-    assert decode("auto").shape == (1, 768, 768, 3)
 
 
 def test_a_vae_pass_can_move_to_another_card(comfy, machine):

@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 from ..devices.machine import CPU
 from ..errors import StagehandError
 from ..planning import wording
-from ..planning.footprints import Way, Working
+from ..planning.footprints import Working
 from ..planning.stage_plan import StagePlan, unbounded
 from ..runtime.meter import used_bytes
 from ..runtime.residency import Residency
@@ -31,6 +31,7 @@ class Pass:
 
     demand: Demand
     guests: Sequence[Any] = ()  # the patchers of models that work beside it, such as ControlNets
+    has_last_resort: bool = False  # ComfyUI may tile it after running out of memory
     chosen: Working | None = None
 
     @property
@@ -50,15 +51,38 @@ def pass_of(residency: Residency) -> Pass | None:
 
 
 @contextmanager
-def announcing(residency: Residency, announced: Pass) -> Iterator[None]:
+def announced(residency: Residency, describe: Callable[[], Pass]) -> Iterator[Pass | None]:
+    """A fault in describing a pass must not stop it: ComfyUI's own estimate then serves."""
+    current = pass_of(residency)
+    if current or not (current := _described(residency, describe)):
+        yield current
+        return
     RUNS.current(residency.limit)
-    outermost = _PASSES.setdefault(residency, announced) is announced
+    _PASSES[residency] = current
     try:
-        with RUNS.recording(announced.demand.kind):
-            yield
+        with RUNS.recording(current.demand.kind):
+            yield current
     finally:
-        if outermost:
-            del _PASSES[residency]
+        del _PASSES[residency]
+
+
+def _described(residency: Residency, describe: Callable[[], Pass]) -> Pass | None:
+    try:
+        described = describe()
+        next(iter(described.demand.ways))
+    except (StagehandError, management.InterruptProcessingException):
+        raise
+    except Exception:
+        log.warning("Stagehand: could not size a pass of %s.", residency.title, exc_info=True)
+        return None
+    return described
+
+
+def evict_own_models(residency: Residency, device: torch.device, current: Pass) -> None:
+    """Before ComfyUI makes room in an order of its own: these give way layer by layer."""
+    if device != CPU:
+        needed = residency.wanted_bytes(device, device) + current.bytes_on(device)
+        LEDGER.evict(device, needed - LEDGER.room(residency, device).spare_bytes, keep=residency)
 
 
 def activate(residency: Residency, device: torch.device, weights_allowance: float) -> None:
@@ -98,8 +122,8 @@ def _tell(run: Run, residency: Residency, device: torch.device, demand: Demand, 
     ]
     if plan.refusal:
         raise StagehandError(notes[0].message, notes[0].code)
-    if plan.working.way is not Way.WHOLE and plan.working.way is not next(iter(demand.ways)).way:
-        notes.append(wording.way_finding(plan.working.way, demand.title, device, machine, None))
+    if plan.working.is_forced:
+        notes.append(wording.way_finding(plan.working, demand.title, device, machine, None))
     for note in notes:
         log.warning("Stagehand: %s", note.message)
     if residency.plan is None or residency.plan.holders != plan.holders:

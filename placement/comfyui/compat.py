@@ -1,6 +1,7 @@
 """Everything that differs between ComfyUI's versions."""
 
 import inspect
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -12,8 +13,11 @@ import nodes
 import torch
 from comfy_api.latest import _io
 
+from ..errors import StagehandError
 from ..weights.deferring import placeholders
 from ..weights.file import WeightFile
+
+_OUT_OF_MEMORY = re.compile("out of (device )?memory|can't allocate memory|not enough memory", re.IGNORECASE)
 
 
 def without_dynamic_vram(loader: Callable[..., Any]) -> dict[str, bool]:
@@ -79,6 +83,26 @@ def call_method(node: Any, name: str, inputs: dict[str, Any], nesting: Any) -> A
         return getattr(node(), name)(**inputs)
     nested = _io.build_nested_inputs(inputs, nesting) if nesting else inputs
     return getattr(node.PREPARE_CLASS_CLONE(None), name)(**nested)
+
+
+def vae_output_dtype(vae: Any) -> torch.dtype:
+    dtype: torch.dtype = vae.vae_output_dtype() if hasattr(vae, "vae_output_dtype") else torch.float32
+    return dtype
+
+
+def formatted_latent(vae: Any, latent: torch.Tensor) -> Any:
+    """The last step of `VAE.encode`."""
+    return vae.format_encoded(latent) if getattr(vae, "format_encoded", None) else latent
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Only CUDA has a class of error for it."""
+    said = (
+        isinstance(error, RuntimeError)
+        and not isinstance(error, StagehandError)
+        and _OUT_OF_MEMORY.search(str(error))
+    )
+    return isinstance(error, torch.cuda.OutOfMemoryError | MemoryError) or bool(said)
 
 
 def latent_for(patcher: Any, latent: dict[str, Any]) -> Any:

@@ -11,8 +11,9 @@ from .memory import LEDGER
 from .missing import Missing
 from .patcher import StagedPatcher
 from .recipes import Built, Recipe, assemble, build, inspect_files
-from .staged import stage_clip, stage_diffusion, stage_vae
+from .staged import stage_clip, stage_diffusion
 from .target import Target
+from .vae.ladder import stage_vae
 
 LOADER = "Stagehand Loader: "
 

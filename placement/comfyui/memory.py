@@ -13,6 +13,7 @@ from ..devices.machine import CPU, Machine
 from ..planning import budget
 from ..planning.footprints import Estimate, Moment, Working
 from ..runtime.ledger import Ledger
+from ..units import MIB
 from . import compat
 
 
@@ -74,6 +75,14 @@ def implied_working(device: torch.device, weights_allowance: float) -> Working:
     )
     size = int(kept_free - management.extra_reserved_memory())
     return Working(Estimate.FORMULA, peak=Moment(size, size))
+
+
+def unload_others(patcher: object, device: torch.device) -> bool:
+    """Has ComfyUI take every other model off a card. Returns whether that freed anything."""
+    before = management.get_free_memory(device)
+    own = [loaded for loaded in management.current_loaded_models if loaded.model is patcher]
+    management.free_memory(1e30, device, keep_loaded=own)
+    return bool(management.get_free_memory(device) > before + MIB)
 
 
 def unload_only(patcher: object, device: torch.device) -> None:

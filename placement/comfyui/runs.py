@@ -12,7 +12,7 @@ from comfy_execution.utils import get_executing_context
 
 from ..config import Limit
 from ..devices.machine import CPU, Machine
-from ..planning.footprints import Working
+from ..planning.footprints import Way, Working
 from ..planning.plan import Plan
 from ..recent import Recent
 from ..runtime.meter import Meter
@@ -46,10 +46,15 @@ class Run:
             return
         stage, _ = self.open
         stage.estimate = working.estimate
-        stage.ways.add(working.way)
+        stage.came_to(working.way)
         for device, size in peak_bytes.items():
             name = self.machine.id_of(device)
             stage.planned_bytes[name] = max(stage.planned_bytes.get(name, 0), size)
+
+    def ran_out(self, turning_to: Way = Way.WHOLE) -> None:
+        if self.open:
+            self.open[0].out_of_memory += 1
+            self.open[0].came_to(turning_to)
 
     def watch(self, devices: set[torch.device]) -> None:
         if self.open:

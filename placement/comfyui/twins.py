@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import comfy.model_management as management
 import torch
@@ -19,6 +19,8 @@ from .queue import running_prompts
 from .recipes import Built, Recipe, build
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _TWINS: Recent[Built | None] = Recent(12)  # few, because a text encoder's holds a tokenizer
 _TRACES: Recent[Trace | None] = Recent(256)
@@ -53,34 +55,41 @@ def trace(
     """`one_pass` gets the twin's patcher, CLIP or VAE. None if the model cannot be traced."""
     on_gpu = device != CPU
 
-    def attempt() -> Trace:
-        twin = twin_of(recipe)
-        assert twin is not None
+    def study(twin: Built) -> Trace:
         tracer = Tracer(on_gpu)
         modules = {layer.name: module for layer in twin.layers if (module := layer.module()) is not None}
-        with apart():
-            return tracer.run(modules, lambda: one_pass(twin.stock, tracer))
+        return tracer.run(modules, lambda: one_pass(twin.stock, tracer))
 
-    def make() -> Trace | None:
+    return studied(_TRACES, recipe, (on_gpu, key), study)
+
+
+def studied(cache: Recent[T | None], recipe: Recipe, key: Hashable, study: Callable[[Built], T]) -> T | None:
+    """What `study` finds by running the twin, or None if it fails."""
+
+    def attempt() -> T:
+        twin = twin_of(recipe)
+        assert twin is not None
+        with apart():
+            return study(twin)
+
+    def make() -> T | None:
         try:
             return _sparing_cancels(attempt)
         except management.InterruptProcessingException:
             raise
-        except Exception as error:
-            title = recipe.parts[0].component.title
-            log.info("Stagehand: %s cannot be traced (%.200r); using ComfyUI's formula.", title, error)
-            log.debug("The trace failed here:", exc_info=True)
+        except Exception:
+            log.debug("Stagehand: %s cannot be traced.", recipe.parts[0].component.title, exc_info=True)
             return None
 
     try:
-        return _TRACES.get_or_make((twin_key(recipe, held=False), on_gpu, key), make)
+        return cache.get_or_make((twin_key(recipe, held=False), key), make)
     except management.InterruptProcessingException:
         if get_executing_context() is not None:
             raise
         return None
 
 
-def _sparing_cancels(attempt: Callable[[], Trace]) -> Trace:
+def _sparing_cancels(attempt: Callable[[], T]) -> T:
     """ComfyUI's layers take the cancel flag down as they raise it. Beside a job, it is the job's."""
     for _ in range(_CANCEL_TRIES):
         try:

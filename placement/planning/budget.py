@@ -10,6 +10,7 @@ from ..units import GIB, MIB
 CARD_RESERVE_BYTES = GIB
 CONTEXT_BYTES = 512 * MIB  # of a card that this process has not used yet
 STAGING_BYTES = 64 * MIB
+_LITTLE_BYTES = 256 * MIB
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,11 @@ class Room:
     reach_bytes: int  # with the reserve used too; an estimate above this earns a warning
     capacity_bytes: int  # with nothing else there at all; a lower bound above this is refused
     limited: bool = False  # by a VRAM Limit rather than by the device
+
+    @property
+    def fit_bytes(self) -> int:
+        """A stage that needs more looks for a smaller way. A little is not worth that, reserve or not."""
+        return min(self.reach_bytes, max(self.budget_bytes, _LITTLE_BYTES))
 
 
 def room_of(

@@ -60,6 +60,7 @@ class Way(Enum):
 
     WHOLE = "whole"
     SPLIT = "split"  # one item of the batch at a time
+    BANDED = "banded"
     TILED = "tiled"
 
 
@@ -85,8 +86,16 @@ class Working:
     least_bytes: int = 0  # a lower bound on the compute device
     result_bytes: int = 0  # stays in RAM
     host_bytes: int = 0  # the result with its passing copies
+    filling_bytes: int = 0  # the part of that which is there at the pass's peak
     once: bool = False  # the layers run one time, in the order of `layers`
+    reads_ahead: bool = True  # False if the pass takes each weight by itself, with no arena
+    piece_size: tuple[int, ...] | None = None  # frames, height and width of a band or tile, in pixels
     piece: Any = None  # what the pass needs to know to work this way
+
+    @property
+    def is_forced(self) -> bool:
+        """By lack of memory, unlike tiles that the workflow asks for."""
+        return self.way is Way.SPLIT or self.piece_size is not None
 
 
 @dataclass(frozen=True)

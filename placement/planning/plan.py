@@ -105,7 +105,7 @@ class Plan:
         }
 
     def _stage_json(self, stage: PlannedStage) -> dict[str, Any]:
-        footprint = stage.footprint
+        footprint, size = stage.footprint, stage.working.piece_size
         return {
             "node_id": footprint.node_id,
             "kind": footprint.kind,
@@ -123,8 +123,9 @@ class Plan:
                 for device, usage in stage.usage.items()
             },
             "streamed_mb": mb(stage.streamed_bytes),
-            "tiled": stage.working.way is Way.TILED,
-            "split": stage.working.way is Way.SPLIT,
+            "tiled": stage.working.way in (Way.BANDED, Way.TILED),
+            "way": stage.working.way.value,
+            "piece": size and dict(zip(("frames", "height", "width"), size, strict=True)),
             "estimate": stage.working.estimate.value,
             "evicts": [
                 {"component": each.component, "device": self._id(each.device), "mb": mb(each.size_bytes)}

@@ -12,7 +12,7 @@ from ..errors import Finding
 from ..units import size_text
 from . import budget, wording
 from .budget import Room
-from .footprints import ComponentFootprint, Place, Release, StageFootprint, Way, Workload
+from .footprints import ComponentFootprint, Place, Release, StageFootprint, Workload
 from .homes import offload_holders
 from .plan import Eviction, Plan, PlannedComponent, PlannedStage, Usage
 from .stage_plan import StagePlan, devices_of, plan_stage, unbounded
@@ -231,9 +231,10 @@ class _Run:
         for shortfall in plan.shortfalls:
             finding = wording.shortfall_finding(shortfall, stage.title, stage.advice, machine, stage.node_id)
             (self._blockers if shortfall.certain and stage.certain else self._warnings).append(finding)
-        way = plan.working.way
-        if way is not Way.WHOLE and not plan.refusal and way is not next(iter(stage.ways)).way:
-            self._warnings.append(wording.way_finding(way, stage.title, stage.device, machine, stage.node_id))
+        if plan.working.is_forced and not plan.refusal:
+            self._warnings.append(
+                wording.way_finding(plan.working, stage.title, stage.device, machine, stage.node_id)
+            )
         room = self._room(stage.device, Limit())
         over = plan.needed_bytes.get(stage.device, 0) - room.budget_bytes
         if over > 0 and not plan.shortfalls and machine.pool(stage.device) != machine.ram:

@@ -12,7 +12,7 @@ from ..config import Keyword
 from ..devices.machine import CPU
 from ..units import MIB
 from .budget import STAGING_BYTES, Room, allowance
-from .footprints import LayerFootprint, Moment, Way, Working
+from .footprints import LayerFootprint, Moment, Working
 from .homes import Homes, find_homes, offload_copy
 
 _MIN_ARENA_BYTES = 64 * MIB
@@ -82,16 +82,23 @@ def plan_stage(
     unified: bool = False,
 ) -> StagePlan:
     """The first way that fits, else the one that comes closest. With `unified`, RAM is the card's."""
-    plans = []
+    ram, tried = compute if unified else CPU, []
     for working in ways:
-        plans.append(_Attempt(layers, compute, compute if unified else CPU, rooms, working).plan())
-        if not plans[-1].shortfalls:
-            break
-
-    def distance(plan: StagePlan) -> tuple[bool, int]:
-        return bool(plan.refusal), sum(each.needed_bytes - each.available_bytes for each in plan.shortfalls)
-
-    return min(plans, key=distance)
+        plan = _Attempt(layers, compute, ram, rooms, working).plan()
+        excess = {device: size - rooms[device].fit_bytes for device, size in plan.needed_bytes.items()}
+        if compute != ram and working.host_bytes < working.result_bytes * 1.1:
+            excess.pop(ram, None)  # it is the result, which no way makes smaller
+        tried.append(
+            ((bool(plan.refusal), bool(plan.shortfalls)), sum(max(0, each) for each in excess.values()), plan)
+        )
+        if not tried[-1][1] and not plan.refusal:
+            return plan
+    verdict, least, closest = min(tried, key=lambda each: each[:2])
+    # A worse way is not worth a little memory.
+    enough = least + sum(closest.needed_bytes.values()) // 20
+    return next(
+        plan for its_verdict, excess_bytes, plan in tried if its_verdict == verdict and excess_bytes <= enough
+    )
 
 
 @dataclass(frozen=True)
@@ -156,6 +163,7 @@ class _Attempt:
         if beside(self._busy(resident, 0)) == resident:
             return resident, 0
         arena = arena_size([layer.held_bytes for layer in self.layers if not layer.fixture])
+        arena *= self.working.reads_ahead
         return beside(self._busy([None] * len(self.layers), arena)), arena
 
     def _weights(self, homes: Homes) -> Counter[torch.device]:
@@ -179,8 +187,7 @@ class _Attempt:
         padded += min(spare.gap_bytes, working.peak.tensor_bytes)
         sizes, padding = Counter({compute: peak.tensor_bytes}), Counter({compute: padded - peak.tensor_bytes})
         if compute == self.ram:
-            # The result is made as the working memory goes, unless it is filled piece by piece.
-            sizes[compute] += 0 if working.way is Way.WHOLE else working.result_bytes
+            sizes[compute] += working.filling_bytes
             sizes[compute] = max(sizes[compute], working.host_bytes)
         else:
             sizes[self.ram] += working.host_bytes

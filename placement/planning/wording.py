@@ -6,7 +6,7 @@ from ..config import Keyword
 from ..devices.machine import CPU, Machine
 from ..errors import Finding
 from ..units import size_text
-from .footprints import Places, Way
+from .footprints import Places, Way, Working
 from .stage_plan import Cause, Shortfall, StagePlan
 
 
@@ -43,14 +43,23 @@ def shortfall_finding(
     return Finding(code, message, node_id)
 
 
-def way_finding(way: Way, title: str, device: torch.device, machine: Machine, node_id: str | None) -> Finding:
-    effect = (
-        "takes one item of the batch at a time, which can move the result's last bits"
-        if way is Way.SPLIT
-        else "uses tiles, which change the picture"
+def picture_text(frames: int, height: int, width: int) -> str:
+    return "\N{MULTIPLICATION SIGN}".join(
+        map(str, (width, height, frames) if frames > 1 else (width, height))
     )
+
+
+def way_finding(
+    working: Working, title: str, device: torch.device, machine: Machine, node_id: str | None
+) -> Finding:
+    size = picture_text(*working.piece_size) if working.piece_size else ""
+    effect = {
+        Way.SPLIT: "takes one item of the batch at a time, which can move the result's last bits",
+        Way.BANDED: f"works in bands of {size}, which leave no seams but can move the result's last bits",
+        Way.TILED: f"uses blended tiles of {size}, which change the picture",
+    }[working.way]
     return Finding(
-        way.value, f"{title} does not fit {where(device, machine)} whole, so it {effect}.", node_id
+        working.way.value, f"{title} does not fit {where(device, machine)} whole, so it {effect}.", node_id
     )
 
 

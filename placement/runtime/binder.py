@@ -104,6 +104,10 @@ class Binder:
             handle.remove()
 
 
+def is_binding_hook(hook: Any) -> bool:
+    return isinstance(hook, partial) and hook.func is _on_call
+
+
 @torch.compiler.disable  # traced, it would hand one layer's weights to another
 def _on_call(
     step: Callable[[Binder, Layer, tuple[Any, ...]], None],

@@ -89,12 +89,14 @@ class Ledger:
         room = room_of(attainable + fixed, reserve, self.limit_on(device), fixed + coming_bytes, resting)
         return replace(room, capacity_bytes=min(room.capacity_bytes - running, attainable))
 
-    def evict(self, device: torch.device, size_bytes: int, keep: Residency) -> None:
-        """Free that much on the device from resting models, and no more."""
+    def evict(self, device: torch.device, size_bytes: int, keep: Residency) -> int:
+        """Free that much on the device from resting models, and no more. Returns what was freed."""
+        freed = 0
         for model in self.models:
             for each in self.pool(device):
-                if size_bytes > 0 and model is not keep and not model.running and model.bytes_on(each):
-                    size_bytes -= model.give_way(each, size_bytes)
+                if freed < size_bytes and model is not keep and not model.running and model.bytes_on(each):
+                    freed += model.give_way(each, size_bytes - freed)
+        return freed
 
     def offload_all(self, keep: Residency | None = None, refill: bool = True) -> None:
         for model in self.models:

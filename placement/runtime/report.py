@@ -18,11 +18,15 @@ class StageReport:
     measured_bytes: dict[str, int] = field(default_factory=dict)
     limit_bytes: dict[str, int] = field(default_factory=dict)
     estimate: Estimate = Estimate.UNKNOWN
-    ways: set[Way] = field(default_factory=set)
+    way: Way = Way.WHOLE  # the lowest that it came to
+    out_of_memory: int = 0  # times
     read_bytes: int = 0
     waited_s: float = 0.0
     seconds: float = 0.0
     finished: bool = False
+
+    def came_to(self, way: Way) -> None:
+        self.way = max(self.way, way, key=list(Way).index)
 
     @property
     def overrun_bytes(self) -> dict[str, int]:
@@ -50,8 +54,9 @@ class RunReport:
                     "read_mb": mb(stage.read_bytes),
                     "waited_s": round(stage.waited_s, 3),
                     "seconds": round(stage.seconds, 3),
-                    "tiled": Way.TILED in stage.ways,
-                    "split": Way.SPLIT in stage.ways,
+                    "tiled": stage.way in (Way.BANDED, Way.TILED),
+                    "way": stage.way.value,
+                    "out_of_memory": stage.out_of_memory,
                     "finished": stage.finished,
                 }
                 for stage in list(self.stages)
@@ -61,7 +66,8 @@ class RunReport:
     def table(self) -> str:
         rows = [("node", "stage", "device", "planned", "measured", "read", "waited", "took", "")]
         for stage in self.stages:
-            notes = [way.value for way in (Way.SPLIT, Way.TILED) if way in stage.ways]
+            notes = [] if stage.way is Way.WHOLE else [stage.way.value]
+            notes += ["ran out of memory"] if stage.out_of_memory else []
             notes += [] if stage.finished else ["stopped"]
             once = (_mib(stage.read_bytes), f"{stage.waited_s:.1f} s", f"{stage.seconds:.1f} s")
             for index, (device, measured) in enumerate(sorted(stage.measured_bytes.items())):

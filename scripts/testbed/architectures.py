@@ -128,6 +128,13 @@ def wan_vae(dim: int) -> Shapes:
     return _shapes(lambda: WanVAE(dim=dim, z_dim=16, temperal_downsample=[False, True, True]))
 
 
+def wan22_vae() -> Shapes:
+    """ComfyUI fixes its size."""
+    from comfy.ldm.wan.vae2_2 import WanVAE
+
+    return _shapes(lambda: WanVAE(dim=160, z_dim=48, temperal_downsample=[False, True, True]))
+
+
 def audio_vae() -> Shapes:
     """Stable Audio's Oobleck VAE, under the older weight norm names that its published file has."""
     from comfy.ldm.audio.autoencoder import AudioOobleckVAE

@@ -110,6 +110,10 @@ def write_wan_vae(path: Path, dim: int = 8, seed: int = 0) -> None:
     write_safetensors(path, in_dtype(architectures.wan_vae(dim), torch.bfloat16), seed)
 
 
+def write_wan22_vae(path: Path, seed: int = 0) -> None:
+    write_safetensors(path, in_dtype(architectures.wan22_vae(), torch.bfloat16), seed)
+
+
 def write_audio_vae(path: Path, seed: int = 0) -> None:
     write_safetensors(path, in_dtype(architectures.audio_vae(), torch.float16), seed)
 

@@ -114,7 +114,7 @@ class ComfyServer:
     ) -> None:
         self.base_dir = Path(base_dir).resolve()
         self.comfyui = locate()
-        self._flags = flags
+        self.flags = flags
         self._launcher = [str(part) for part in launcher or [self.comfyui / "main.py"]]
         self._model_folders = list(model_folders)
         if models_dir is not None:
@@ -133,7 +133,7 @@ class ComfyServer:
             *("--base-directory", str(self.base_dir), "--extra-model-paths-config", str(self._install())),
             # The default database lies inside ComfyUI's folder, whatever the base directory.
             *("--database-url", f"sqlite:///{self.base_dir / 'comfyui.db'}"),
-            *("--disable-api-nodes", *self._flags),
+            *("--disable-api-nodes", *self.flags),
         ]
         with self._log_path.open("wb") as log:
             self._process = subprocess.Popen(

@@ -23,7 +23,7 @@ _WAIT_SECONDS = 120
 # ComfyUI checks these itself, and drops only the branch that has them.
 _LEFT_TO_COMFYUI = ("bad_link", "bad_value", "cycle", "unknown_node", "missing_input")
 # The Loader logs what it adjusts, and a stock loader is the user's choice.
-_LOGGED = ("tight", "tiled", "split", "reserve", "foreign_process")
+_LOGGED = ("tight", "split", "banded", "tiled", "reserve", "foreign_process")
 
 
 @dataclass

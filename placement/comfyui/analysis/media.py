@@ -9,13 +9,14 @@ from PIL import Image
 
 from ...errors import StagehandError
 from ...planning.footprints import Way
+from ...planning.wording import picture_text
 from ...recent import Recent
 from ...tracing.outline import Record
 from ...tracing.weightless import NoRandomness, apart
 from ...weights.deferring import deferring, placeholders
 from ...weights.placeholder import Cell, Placeholder
 from ...weights.source import Zeros
-from ..passes.demand import Demand, by_formula, float_bytes, picture_text
+from ..passes.demand import Demand, by_formula, float_bytes
 from .footprints import header_of, identity
 from .prompt import Node
 from .reading import Reading

@@ -7,7 +7,7 @@ import torch
 
 from ...errors import StagehandError
 from ..compat import call_stock
-from ..vae_passes import STOCK_TILES, check_tiling, pass_device
+from ..vae.options import follow_tiling, pass_device, title_of
 from .prompt import Link, Node
 from .reading import Reading
 from .stand_ins import ClipStandIn, NotFollowed, VaeStandIn
@@ -131,19 +131,14 @@ def _given(reading: Reading, node: Node, inputs: dict[str, Any]) -> tuple[dict[s
 
 
 def _follow_pass_inputs(reading: Reading, node: Node, stock_node: str, given: dict[str, Any]) -> str:
-    title = f"Stagehand VAE {stock_node.removeprefix('VAE')}"
-    tiling = check_tiling(given.pop("tiling", "auto"), title)
-    given["vae"].may_tile = tiling != "never"
     given["vae"].device = pass_device(
         given.pop("device", "auto"),
-        title,
+        title_of(stock_node),
         reading.target.machine,
         lambda note: reading.warn(node, note.code, f"{note.message}."),
     )
-    if tiling != "always":
-        return stock_node
-    given.update(STOCK_TILES)
-    return f"{stock_node}Tiled"
+    stock_node, given["vae"].may_cut = follow_tiling(stock_node, given)
+    return stock_node
 
 
 def _without_sizes(conditioning: Any) -> Any:

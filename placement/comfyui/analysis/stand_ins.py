@@ -8,8 +8,9 @@ import torch
 from ...planning.footprints import Estimate
 from ...tracing.outline import filled
 from ...tracing.weightless import apart
+from ..compat import formatted_latent
 from ..passes.text import encoding, trace_encoding
-from ..passes.vae import Tile, VaeFootprint, VaePass
+from ..vae.ways import StockTile, VaeFootprint, VaePass
 from .prompt import Node
 from .reading import Reading
 from .values import Model, unknown_conditioning
@@ -50,7 +51,7 @@ class ClipStandIn(_StandIn):
 
 class VaeStandIn(_StandIn):
     device: torch.device | None = None
-    may_tile = True
+    may_cut = True
 
     def __getattr__(self, name: str) -> Any:
         if name in ("patcher", "first_stage_model") or "code_tiled" in name:
@@ -66,23 +67,22 @@ class VaeStandIn(_StandIn):
     def decode_tiled(
         self, samples: torch.Tensor, tile_x: int = 64, tile_t: int | None = None, **others: Any
     ) -> torch.Tensor:
-        return self._pass(True, samples, Tile(tile_x, tile_t)).movedim(1, -1)
+        return self._pass(True, samples, StockTile(tile_x, tile_t)).movedim(1, -1)
 
     def encode_tiled(
         self, pixels: torch.Tensor, tile_x: int = 512, tile_t: int | None = None, **others: Any
     ) -> Any:
-        return self._formatted(self._pass(False, pixels, Tile(tile_x, tile_t)))
+        return self._formatted(self._pass(False, pixels, StockTile(tile_x, tile_t)))
 
     def _formatted(self, latent: torch.Tensor) -> Any:
-        return (getattr(self._model.twin.stock, "format_encoded", None) or (lambda same: same))(latent)
+        return formatted_latent(self._model.twin.stock, latent)
 
-    def _pass(self, decoding: bool, x: torch.Tensor, tile: Tile | None) -> torch.Tensor:
+    def _pass(self, decoding: bool, x: torch.Tensor, tile: StockTile | None) -> torch.Tensor:
         model = self._model
         device = self.device or model.footprint.device
-        # ComfyUI tiles a VAE of its own only after a GPU has run out of memory.
-        may_tile = self.may_tile and (model.footprint.managed or device.type != "cpu")
+        work = VaePass(decoding, tuple(x.shape), tile, self.may_cut, model.footprint.managed)
         with apart():
-            footprint = VaeFootprint(model.recipe, device, VaePass(decoding, tuple(x.shape), tile, may_tile))
+            footprint = VaeFootprint(model.recipe, device, work)
             self._reading.add_stage(self._node, footprint.demand(), model, device=device)
             shape = footprint.result_shape
         if shape is None:

@@ -13,14 +13,14 @@ from ...units import TIB
 ABSURD_BYTES = TIB // 4
 
 
+@dataclass(frozen=True)
 class Ways:
-    """Each way is traced when the planner first gets to it. One that turns out not to exist gives None."""
+    """Each way is traced when the planner first gets to it, however often they are gone through."""
 
-    def __init__(self, *ways: Callable[[], Working | None]) -> None:
-        self._ways = ways
+    generate: Callable[[], Iterator[Working]]
 
     def __iter__(self) -> Iterator[Working]:
-        return (working for way in self._ways if (working := way()) is not None)
+        return self.generate()
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,6 @@ def traced(trace: Trace, way: Way, sure_share: float, result_bytes: int, host_by
 def by_formula(size_bytes: float, way: Way, result_bytes: int, host_bytes: int) -> Working:
     peak = Moment(int(size_bytes), int(size_bytes))
     return Working(Estimate.FORMULA, way, peak, None, 0, result_bytes, host_bytes)
-
-
-def picture_text(frames: int, height: int, width: int) -> str:
-    return "\N{MULTIPLICATION SIGN}".join(
-        map(str, (width, height, frames) if frames > 1 else (width, height))
-    )
 
 
 def float_bytes(shape: Sequence[int]) -> int:

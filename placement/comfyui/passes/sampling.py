@@ -12,11 +12,12 @@ from comfy.ldm.modules.attention import attention_pytorch
 
 from ...devices.machine import CPU
 from ...planning.footprints import Moment, Way, Working
+from ...planning.wording import picture_text
 from ...tracing.outline import filled, outline
 from ...tracing.tracer import Tracer
 from ..recipes import Recipe
 from ..twins import trace, twin_of
-from .demand import ABSURD_BYTES, Demand, Ways, by_formula, float_bytes, picture_text, traced
+from .demand import ABSURD_BYTES, Demand, Ways, by_formula, float_bytes, traced
 
 # Around the model's call: the noise, the start, the present and last step, and four sums.
 _SAMPLER_LATENTS = 9
@@ -81,7 +82,7 @@ def sampling(recipe: Recipe, device: torch.device, work: Sampling, traceable: bo
         )
         return replace(plain, peak=peak)
 
-    ways = Ways(lambda: working(Way.WHOLE), lambda: working(Way.SPLIT) if len(work.conds) > 1 else None)
+    ways = Ways(lambda: map(working, (Way.WHOLE, Way.SPLIT)[: 1 + (len(work.conds) > 1)]))
     return Demand("sample", f"Sampling {_size_text(shape)}", ways)
 
 

@@ -13,7 +13,7 @@ from ...tracing.outline import outline, size_bytes
 from ...tracing.tracer import Trace, Tracer
 from ..recipes import Recipe
 from ..twins import trace
-from .demand import Demand, Ways, by_formula, traced
+from .demand import Demand, by_formula, traced
 
 
 def trace_encoding(recipe: Recipe, device: torch.device, tokens: Any) -> Trace | None:
@@ -35,7 +35,7 @@ def encoding(recipe: Recipe, device: torch.device, tokens: Any) -> Demand:
         result = size_bytes(found.result)
         return replace(traced(found, Way.WHOLE, 0, result, result), once=True)
 
-    return Demand("encode", "Encoding the prompt", Ways(whole), "Shorten the prompt")
+    return Demand("encode", "Encoding the prompt", [whole()], "Shorten the prompt")
 
 
 def _sizes(tokens: Any) -> Hashable:

@@ -1,7 +1,8 @@
-"""Two nodes for graphs that are checked by a program: a stand-in for a text encoder, and an exact output."""
+"""Nodes for graphs that are checked by a program: seeded inputs, and exact outputs."""
 
 import hashlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,6 +30,49 @@ class TestbedConditioning:
     def draw(self, seed: int, tokens: int, width: int) -> tuple[list[Any]]:
         noise = torch.randn(1, tokens, width, generator=torch.Generator().manual_seed(seed))
         return ([[noise, {}]],)
+
+
+class TestbedLatent:
+    """Seeded noise of any shape, such as "1 16 3 8 8"."""
+
+    __test__ = False
+    CATEGORY = "testbed"
+    FUNCTION = "draw"
+    STAGEHAND_WEIGHTLESS = True
+    RETURN_TYPES = ("LATENT",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"shape": ("STRING", {})}}
+
+    def draw(self, shape: str) -> tuple[dict[str, Any]]:
+        noise = torch.randn(*map(int, shape.split()), generator=torch.Generator().manual_seed(0))
+        return ({"samples": noise},)
+
+
+class TestbedSave:
+    """Saves a picture's exact values in the output folder."""
+
+    __test__ = False
+    CATEGORY = "testbed"
+    FUNCTION = "save"
+    RETURN_TYPES = ()
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"images": ("IMAGE", {})}}
+
+    def save(self, images: torch.Tensor) -> dict[str, Any]:
+        import folder_paths
+
+        torch.save(images, Path(folder_paths.get_output_directory(), "picture.pt"))
+        return {}
+
+
+def psnr(found: torch.Tensor, expected: torch.Tensor) -> float:
+    """In dB, for values from 0 to 1."""
+    return float(-10 * (found.double() - expected.double()).square().mean().log10())
 
 
 class AnyType(str):
@@ -82,4 +126,6 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
             yield from _tensors(item)
 
 
-NODE_CLASS_MAPPINGS = {"TestbedConditioning": TestbedConditioning, "TestbedDigest": TestbedDigest}
+NODE_CLASS_MAPPINGS = {
+    each.__name__: each for each in (TestbedConditioning, TestbedLatent, TestbedSave, TestbedDigest)
+}

@@ -1,0 +1,1 @@
+"""Running a model in horizontal bands without changing its result."""

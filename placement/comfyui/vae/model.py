@@ -1,0 +1,104 @@
+"""Calling the model inside a VAE, real or weightless. Tensors have channels second."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ...runtime.binder import is_binding_hook
+
+Emit = Callable[[torch.Tensor], None]
+
+_SETTINGS = (int, float, str, tuple)
+
+
+def as_the_model_takes_it(vae: Any, decoding: bool, x: torch.Tensor) -> torch.Tensor:
+    """The reshaping that `VAE.decode` and `VAE.encode` begin with."""
+    if decoding:
+        return x[:, :, 0] if vae.latent_dim == 2 and x.ndim == 5 else x
+    x = vae.vae_encode_crop_pixels(x).movedim(-1, 1)
+    if vae.latent_dim == 3 and x.ndim < 5:
+        return x.unsqueeze(2) if vae.not_video else x.movedim(1, 0).unsqueeze(0)
+    return x
+
+
+def pixel_span(vae: Any, axis: int, latents: range) -> range:
+    """What a run of latents stands for. `axis` counts from the end. A video's first latent is one frame."""
+
+    def scaled(ratios: Any, size: int) -> int:
+        ratio = ratios[axis] if isinstance(ratios, tuple | list) else ratios
+        return int(ratio(size) if callable(ratio) else size * ratio)
+
+    start = scaled(vae.upscale_index_formula or vae.upscale_ratio, latents.start)
+    return range(start, start + scaled(vae.upscale_ratio, len(latents)))
+
+
+def run(model: Any, decoding: bool, x: torch.Tensor, emit: Emit) -> None:
+    """Hands over the result, in pieces along time if the model makes it so."""
+    if not decoding or not type(model).__module__.startswith("comfy.ldm.wan."):
+        emit(model.decode(x) if decoding else model.encode(x))
+        return
+
+    def take_frames(module: torch.nn.Module, args: Any, made: Any) -> Any:
+        """The model would keep every piece, and then join them into a second copy. It gets none."""
+        emit(_finished(model, x, made))
+        piece = made[0] if isinstance(made, list) else made
+        nothing = piece.new_empty((*piece.shape[:2], 0, *piece.shape[3:]))
+        return [nothing] if isinstance(made, list) else nothing
+
+    with model.decoder.register_forward_hook(take_frames):
+        model.decode(x)
+
+
+class _Gives(torch.nn.Module):
+    def __init__(self, made: Any) -> None:
+        super().__init__()
+        self.made = made
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.made
+
+
+def _finished(model: Any, latent: torch.Tensor, made: Any) -> Any:
+    """Whatever the model does to its decoder's frames, such as Wan 2.2's unpacking of 2x2 pixels."""
+    shell = copy.copy(model)
+    shell._modules = {**model._modules, "decoder": _Gives(made)}
+    return shell.decode(latent[:, :, :1, :1, :1])
+
+
+@contextmanager
+def attention_replaced(model: torch.nn.Module, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """For a twin. Its attention blocks each hold the function that ComfyUI chose for its main device."""
+    blocks: dict[Any, Any] = {
+        module: live for module in model.modules() if (live := vars(module).get("optimized_attention"))
+    }
+    try:
+        for module, live in blocks.items():
+            module.optimized_attention = wrap(live)
+        yield
+    finally:
+        for module, live in blocks.items():
+            module.optimized_attention = live
+
+
+def is_as_built(model: torch.nn.Module, twin: torch.nn.Module) -> bool:
+    """Bands repeat the twin's operations, which would undo what another node has done to the layers."""
+    modules: Sequence[Any] = list(model.modules())
+    if [type(each) for each in modules] != [type(each) for each in twin.modules()]:
+        return False
+    for module, built in zip(modules, twin.modules(), strict=True):
+        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        if not all(map(is_binding_hook, hooks)) or getattr(module, "weight_function", None):
+            return False
+        if any(
+            callable(getattr(type(module), name, None)) for name in vars(module).keys() - vars(built).keys()
+        ):
+            return False
+        settings = (
+            name for name, each in vars(built).items() if isinstance(each, _SETTINGS) and "comfy" not in name
+        )
+        if any(vars(module).get(name) != vars(built)[name] for name in settings if not name.startswith("_")):
+            return False
+    return True

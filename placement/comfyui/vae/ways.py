@@ -1,0 +1,302 @@
+"""The ways to decode a latent or encode pictures or sound, best first, with the memory that each takes."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from comfy.ldm.modules.diffusionmodules.model import pytorch_attention
+
+from ...bands import sizing, tiles
+from ...bands.player import Bands
+from ...bands.schedule import Schedule, schedule
+from ...bands.tape import record
+from ...devices.machine import CPU
+from ...errors import StagehandError
+from ...planning.footprints import Estimate, Moment, Way, Working
+from ...planning.wording import picture_text
+from ...recent import Recent
+from ...tracing.outline import Blank
+from ...tracing.tracer import Trace, Tracer
+from ...tracing.weightless import Weightless, apart
+from ..passes.demand import ABSURD_BYTES, Demand, Ways, by_formula, float_bytes, traced
+from ..recipes import Built, Recipe
+from ..twins import studied, trace, twin_of
+from . import model
+
+_SURE_ON_GPU = 0.9
+_STOCK_TILED_COPIES = 4  # of the result, while ComfyUI blends its tiles
+_FRAME_COPIES = 3  # of one frame, on its way to the output
+_BAND_COUNTS = sorted(factor << shift for factor in (2, 3) for shift in range(12))
+_LEAST_ROWS = 16  # below this the halos cost more than the bands save
+_LEAST_ROWS_IN_RAM = 8
+_SHORT = 3  # latent frames, by which a causal model's caches are full
+
+
+@dataclass(frozen=True)
+class StockTile:
+    """In the units of the pass's input."""
+
+    side: int
+    frames: int | None = None
+
+
+@dataclass(frozen=True)
+class VaePass:
+    decoding: bool
+    shape: tuple[int, ...]  # as `VAE.decode` or `VAE.encode` gets it
+    tile: StockTile | None = None  # if the workflow asks for ComfyUI's tiles
+    may_cut: bool = True  # False for `tiling=never`
+    is_own: bool = True  # from a Stagehand Loader
+    is_as_built: bool = True
+
+
+@dataclass(frozen=True)
+class Piece:
+    """How the pack makes a pass itself. With neither bands nor a grid, the model runs whole."""
+
+    result_shape: tuple[int, ...]
+    schedule: Schedule | None = None
+    bands: Bands | None = None
+    grid: tiles.Grid | None = None
+
+
+@dataclass(frozen=True)
+class _Banding:
+    schedule: Schedule
+    needs: dict[tuple[int, bool], sizing.Need] = field(default_factory=dict)
+
+    def need(self, rows: int, on_cpu: bool) -> sizing.Need:
+        if (rows, on_cpu) not in self.needs:
+            self.needs[rows, on_cpu] = sizing.need(self.schedule, rows, on_cpu)
+        return self.needs[rows, on_cpu]
+
+
+_BANDINGS: Recent[_Banding | None] = Recent(6)  # few, because a long video's has 20,000 steps
+
+
+class VaeFootprint:
+    def __init__(self, recipe: Recipe, device: torch.device, work: VaePass) -> None:
+        twin = twin_of(recipe)
+        assert twin is not None
+        self._recipe, self._device, self._work, self._vae = recipe, device, work, twin.stock
+        with apart(), Weightless(100).on() as mode:
+            x = mode.uncounted(work.shape, torch.float32)
+            self._shape = tuple(model.as_the_model_takes_it(self._vae, work.decoding, x).shape)
+        self._item = (1, *self._shape[1:])
+        if work.decoding:
+            self._refuse_a_foreign_latent()
+        # Sound and VAEs that tile by themselves are left to ComfyUI's own fallback.
+        vae = self._vae
+        self._is_plain = (
+            len(self._shape) > 3
+            and vae.extra_1d_channel is None
+            and not getattr(vae, "handles_tiling", False)
+        )
+        self._expected = self._shape_by_ratios()
+
+    @property
+    def result_shape(self) -> tuple[int, ...] | None:
+        """With channels second, as the model gives it."""
+        found = None if self._work.tile and self._expected else self._trace(self._shape)
+        return found.result.shape if found and isinstance(found.result, Blank) else self._expected
+
+    @property
+    def can_cut(self) -> bool:
+        return self._is_plain and self._work.is_own and self._work.may_cut and not self._work.tile
+
+    def demand(self) -> Demand:
+        work = self._work
+        pictured = self.result_shape if work.decoding else self._shape
+        size = "sound"
+        if pictured and len(pictured) > 3:
+            size = picture_text(pictured[0] * math.prod(pictured[2:-2]), *pictured[-2:])
+        return Demand(
+            "decode" if work.decoding else "vae_encode",
+            f"{'Decoding' if work.decoding else 'Encoding'} {size}",
+            Ways(self._ways),
+            "Choose a smaller size or another device"
+            if work.may_cut
+            else "Set tiling to auto, choose another device",
+        )
+
+    def _ways(self) -> Iterator[Working]:
+        if tile := self._work.tile:
+            frames = [min(size, tile.frames or size) for size in self._shape[2:-2]]
+            sides = [min(size, tile.side) for size in self._shape[-2:]]
+            yield self._in_one_call(
+                Way.TILED, (*self._item[:2], *frames, *sides) if len(self._shape) > 3 else self._item
+            )
+            return
+        yield (one := self._in_one_call(Way.WHOLE, self._shape))
+        if self._item != self._shape:
+            yield (one := self._in_one_call(Way.SPLIT, self._item))
+        if self.can_cut and (result := self.result_shape) and float_bytes(result) < ABSURD_BYTES:
+            yield from self._in_bands(result)
+            yield from self._in_tiles(result, one)
+
+    def _in_one_call(self, way: Way, shape: tuple[int, ...]) -> Working:
+        work, vae = self._work, self._vae
+        result = float_bytes(self.result_shape or (0,))
+        if (found := self._trace(shape)) is None:
+            working = by_formula(self._formula(shape), way, result, 0)
+        else:
+            # After running out of memory on a GPU, ComfyUI tries tiles of its own.
+            sure = 1 if self._device == CPU else 0 if work.may_cut and not work.tile else _SURE_ON_GPU
+            working = traced(found, way, sure, result, 0)
+
+        is_chunked = getattr(vae.first_stage_model, "comfy_has_chunked_io", False)
+        is_video = work.decoding and len(shape) == 5 and self._is_plain and not is_chunked
+        if is_video and work.is_own and found and self.result_shape and not work.tile:
+            return self._filling(working, Piece(self.result_shape))
+        if not work.decoding:
+            host = result + 2 * float_bytes(shape)
+        elif way is Way.TILED:
+            host = _STOCK_TILED_COPIES * result
+        else:
+            probe = torch.zeros(1)
+            copies = 2 if vae.process_output(probe) is probe else 3
+            host = copies * result if way is Way.WHOLE else result + copies * result // self._shape[0]
+        return replace(working, host_bytes=host, filling_bytes=0 if way is Way.WHOLE else result)
+
+    def _in_bands(self, result: tuple[int, ...]) -> Iterator[Working]:
+        key, on_cpu = (self._work.decoding, self._item), self._device == CPU
+        if not self._work.is_as_built or not (banding := studied(_BANDINGS, self._recipe, key, self._record)):
+            return
+        height = banding.schedule.height
+        heights = list(dict.fromkeys(-(-height // count) for count in _BAND_COUNTS))
+        choices = [Bands(rows) for rows in heights if rows >= _LEAST_ROWS]
+        if choices and not on_cpu:
+            # No larger than before, so that a larger budget never means smaller bands.
+            choices += [
+                Bands(rows, in_ram=True) for rows in heights if _LEAST_ROWS_IN_RAM <= rows <= choices[-1].rows
+            ]
+        pictured = result if self._work.decoding else self._shape
+        for bands in choices:
+            need = banding.need(bands.rows, on_cpu)
+            working = Working(
+                Estimate.TRACED,
+                Way.BANDED,
+                need.band if bands.in_ram else need.together,
+                reads_ahead=False,
+                piece_size=(math.prod(pictured[2:-2]), -(-bands.rows * pictured[-2] // height), pictured[-1]),
+            )
+            yield self._filling(
+                working, Piece(result, banding.schedule, bands), need.waiting_bytes * bands.in_ram
+            )
+
+    def _in_tiles(self, result: tuple[int, ...], whole: Working) -> Iterator[Working]:
+        """Memory is taken to follow a tile's area, and to be linear in its frames."""
+        vae, decoding = self._vae, self._work.decoding
+        latent, pixels = (self._item[2:], result[2:]) if decoding else (result[2:], self._item[2:])
+
+        def in_pixels(sides: Sequence[int]) -> tuple[int, ...]:
+            return tuple(
+                len(model.pixel_span(vae, axis - len(sides), range(side))) for axis, side in enumerate(sides)
+            )
+
+        if in_pixels(latent) != pixels and (decoding or any(map(int.__gt__, in_pixels(latent), pixels))):
+            return
+        short_share = 1.0
+        if len(latent) == 3 and latent[0] > _SHORT:
+            short = (_SHORT, *latent[1:])
+            shape = (*self._item[:2], *(short if decoding else in_pixels(short)))
+            short_share = min(
+                1, self._in_one_call(Way.SPLIT, shape).peak.padded_bytes / max(1, whole.peak.padded_bytes)
+            )
+
+        def share(sides: Sequence[int]) -> float:
+            in_time = (sides[0] - _SHORT) / (latent[0] - _SHORT) if short_share < 1 else 1
+            return (
+                math.prod(sides[-2:]) / math.prod(latent[-2:]) * (short_share + (1 - short_share) * in_time)
+            )
+
+        for grid in tiles.grids(latent, share):
+            sides = [axis.side for axis in grid]
+            peak = Moment(
+                int(whole.peak.tensor_bytes * share(sides)), int(whole.peak.padded_bytes * share(sides))
+            )
+            working = Working(whole.estimate, Way.TILED, peak, piece_size=(1, *in_pixels(sides))[-3:])
+            # The input of an encode is scaled in RAM first.
+            yield self._filling(
+                working, Piece(result, grid=grid), 0 if decoding else 2 * float_bytes((3, *in_pixels(sides)))
+            )
+
+    def _filling(self, working: Working, piece: Piece, waiting_bytes: int = 0) -> Working:
+        """For a way that writes into the result as it goes."""
+        result = float_bytes(piece.result_shape)
+        host = (
+            result
+            + _FRAME_COPIES * float_bytes((piece.result_shape[1], *piece.result_shape[-2:]))
+            + waiting_bytes
+        )
+        return replace(working, piece=piece, result_bytes=result, host_bytes=host, filling_bytes=host)
+
+    def _record(self, twin: Built) -> _Banding:
+        one_pass = partial(model.run, twin.model, self._work.decoding)
+        with model.attention_replaced(twin.model, lambda live: pytorch_attention):
+            return _Banding(schedule(record(twin.model, self._item, twin.stock.vae_dtype, one_pass)))
+
+    def _formula(self, shape: tuple[int, ...]) -> float:
+        vae = self._vae
+        formula = vae.memory_used_decode if self._work.decoding else vae.memory_used_encode
+        return float(formula(shape, vae.vae_dtype) * shape[0])
+
+    def _trace(self, shape: tuple[int, ...]) -> Trace | None:
+        if float_bytes(self._expected or shape) > ABSURD_BYTES:
+            return None
+        return self._trace_of_any_size(shape)
+
+    def _trace_of_any_size(self, shape: tuple[int, ...]) -> Trace | None:
+        key = self._work.decoding, self._work.is_own, shape
+        return trace(self._recipe, self._device, key, partial(_one_pass, *key))
+
+    def _refuse_a_foreign_latent(self) -> None:
+        """Some VAEs take other latents than they declare, so the model has the last word."""
+        vae, (_, channels, *sizes) = self._vae, self._shape
+        if (channels, len(sizes)) == (vae.latent_channels, vae.latent_dim):
+            return
+        given, own = (1, channels, *[4] * len(sizes)), (1, vae.latent_channels, *[4] * vae.latent_dim)
+        if self._trace_of_any_size(given) is None and self._trace_of_any_size(own) is not None:
+            kinds = {1: "sound", 2: "picture", 3: "video"}
+            raise StagehandError(
+                f"The latent is a {kinds.get(len(sizes), 'strange')} latent with {channels} channels, but "
+                f"{self._recipe.parts[0].component.title} decodes {kinds[vae.latent_dim]} latents with "
+                f"{vae.latent_channels}. Use the VAE that belongs to the diffusion model.",
+                "wrong_vae",
+            )
+
+    def _shape_by_ratios(self) -> tuple[int, ...] | None:
+        vae, (batch, _, *sizes) = self._vae, self._shape
+        if vae.extra_1d_channel is not None:
+            return None
+        ratios = vae.upscale_ratio if self._work.decoding else vae.downscale_ratio
+        ratios = ratios if isinstance(ratios, tuple | list) else [ratios] * len(sizes)
+        scaled = (
+            ratio(size) if callable(ratio) else size * ratio if self._work.decoding else size / ratio
+            for ratio, size in zip(ratios, sizes, strict=False)
+        )
+        return (batch, vae.output_channels if self._work.decoding else vae.latent_channels, *map(int, scaled))
+
+
+def _one_pass(decoding: bool, is_own: bool, shape: tuple[int, ...], vae: Any, tracer: Tracer) -> Any:
+    inner, pieces = vae.first_stage_model, []
+    x = torch.zeros(shape, dtype=vae.vae_dtype)
+    if not decoding and len(shape) > 3:
+        x = torch.zeros((shape[0], *shape[2:], shape[1]), dtype=vae.vae_dtype).movedim(-1, 1)
+    chunked = getattr(inner, "comfy_has_chunked_io", False)
+    with model.attention_replaced(inner, lambda live: partial(tracer.attention, live, pytorch_attention)):
+        if not decoding:
+            return inner.encode(x, device=CPU) if chunked else inner.encode(x)
+        if chunked:
+            frames = tracer.mode.uncounted(inner.decode_output_shape(shape), torch.float32)  # in RAM
+            inner.decode(x, output_buffer=frames)
+            return frames
+        if len(shape) < 5 or not is_own:
+            return inner.decode(x)
+        model.run(inner, decoding, x, lambda piece: pieces.append(piece.shape))
+        return tracer.mode.uncounted(
+            (*pieces[0][:2], sum(each[2] for each in pieces), *pieces[0][3:]), x.dtype
+        )

@@ -1,0 +1,363 @@
+"""The ladder of a VAE pass: whole, after evicting, by item, in bands, in tiles."""
+
+import gc
+
+import pytest
+import torch
+
+from comfyui_stagehand.placement.units import GIB, MIB
+from harness import Failed, Refused, call
+from jobs import DISK, RESIDENT, STOCK, Job, add_loader, held_bytes, staged_models, vram
+from plans import codes, described, plan, report, stage
+from testbed import models
+from testbed.graphs import Graph
+from testbed.testbed_nodes import digest, psnr
+
+FLOAT32 = {**DISK, "computation_dtype": "float32"}
+
+
+def decoding(file, shape, settings=DISK, limit=None, change=None, node="StagehandVAEDecode", **inputs):
+    """`change` gets the VAE on its way to the node."""
+    graph = Graph()
+    if settings == STOCK:
+        vae, node = graph.add("VAELoader", vae_name=file), node.removeprefix("Stagehand")
+    else:
+        vae = add_loader(graph, [file], settings, limit)[2]
+    if change:
+        vae = call(graph, vae, lambda vae: [change(vae), vae][1])
+    return graph, graph.add(node, samples=graph.add("TestbedLatent", shape=shape), vae=vae, **inputs)
+
+
+def on_card(size_mib):
+    return {"vram_gb": size_mib / 1024}
+
+
+def last(comfy):
+    return report(comfy)["stages"][-1]
+
+
+@pytest.fixture
+def card(machine):
+    gc.collect()
+    return machine.cards[0]
+
+
+@pytest.mark.parametrize("decode", ["StagehandVAEDecode", "VAEDecode"])
+@pytest.mark.parametrize("settings", [RESIDENT, STOCK], ids=["own_model", "comfyuis_model"])
+def test_v1_a_resident_model_gives_way_and_the_decode_is_whole(comfy, card, settings, decode):
+    def build(settings, vae_settings, seed):
+        job = Job("wan", settings, models.WAN_MEDIUM, staged_nodes=False)
+        vae = job.load(vae_settings)[2]
+        large = call(
+            job.graph, job.graph.add("TestbedLatent", shape="1 16 1 112 112"), dict, after=job.sample(seed)
+        )
+        return job.graph, job.graph.add(decode, samples=large, vae=vae), job.sample(seed + 1)
+
+    graph, picture, following = build(STOCK, STOCK, 1)
+    expected = comfy.reference(graph, picture), comfy.reference(graph, following)
+    needed = stage(plan(*decoding(models.WAN_VAE, "1 16 1 112 112")), "decode")["peak_mb"][card.uuid] * MIB
+    card.capacity = int(GIB + needed + 140 * MIB)  # half of the model fits beside it
+
+    graph, picture, following = build(settings, DISK, 1)
+    assert comfy.digest(graph, picture) == expected[0]
+    assert (last(comfy)["way"], last(comfy)["out_of_memory"]) == ("whole", 0)
+    if settings != STOCK:
+        assert 0 < held_bytes(models.WAN_MEDIUM)["cuda:0"] < 141 * MIB
+    card.capacity = 4 * GIB
+    assert comfy.digest(graph, following) == expected[1]
+
+
+def test_a_batch_is_split_before_the_picture_is(comfy, card):
+    expected = comfy.run(*decoding(models.WAN_VAE, "3 16 2 24 24", STOCK))
+    whole = stage(plan(*decoding(models.WAN_VAE, "3 16 2 24 24")), "decode")["peak_mb"][card.uuid]
+    job = decoding(models.WAN_VAE, "3 16 2 24 24", limit=on_card(whole - 10))
+    assert stage(plan(*job), "decode")["way"] == "split"
+    assert psnr(comfy.run(*job), expected) > 40 and last(comfy)["way"] == "split"
+
+
+@pytest.mark.parametrize(
+    ("file", "shape"), [(models.FLUX_VAE, "1 16 27 13"), (models.WAN_VAE, "1 16 3 45 23")]
+)
+def test_bands_at_half_the_memory_leave_the_picture_as_it_is(comfy, card, file, shape):
+    def measured(limit):
+        job = decoding(file, shape, FLOAT32, limit)
+        return comfy.run(*job), stage(plan(*job), "decode"), last(comfy)
+
+    expected, planned, ran = measured(None)
+    parts = planned["parts_mb"][card.uuid]
+    found, banded, ran = measured(on_card(64 + (parts["working"] + parts["allowance"] - 64) / 3))
+    assert banded["way"] == ran["way"] == "banded" and banded["tiled"] and ran["tiled"]
+    assert ran["measured_mb"][card.uuid] < parts["working"] / 2
+    assert psnr(found, expected) > 90 and expected.std() > 0.05
+
+
+def test_an_encode_works_in_bands_too(comfy, card):
+    def encode(limit):
+        graph = Graph()
+        frames = call(
+            graph, 0, lambda _: torch.rand(5, 203, 165, 3, generator=torch.Generator().manual_seed(0))
+        )
+        vae = add_loader(graph, [models.WAN_VAE], FLOAT32, limit)[2]
+        return comfy.run(graph, graph.add("StagehandVAEEncode", pixels=frames, vae=vae))["samples"]
+
+    expected, found = encode(None), encode(on_card(64 + 20))
+    assert last(comfy)["way"] == "banded"
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_limit_on_ram_brings_bands_too(comfy, dtype):
+    settings, shape = {**DISK, "computation_dtype": dtype}, "1 16 2 61 47"
+    expected = comfy.run(*decoding(models.WAN_VAE, shape, FLOAT32))
+    comfy.reset()
+    found = comfy.run(*decoding(models.WAN_VAE, shape, settings, {"ram_gb": 0.22}))
+    assert last(comfy)["way"] == "banded" and not last(comfy)["overrun_mb"]
+    assert psnr(found, expected) > (90 if dtype == "float32" else 35)
+
+
+def test_every_budget_holds_and_pieces_never_shrink_as_it_grows(comfy, card):
+    rows, ways = [], []
+    for budget in (76, 80, 88, 100, 130, 200):
+        job = decoding(models.FLUX_VAE, "1 16 32 6", FLOAT32, on_card(budget + 18))
+        planned = stage(plan(*job), "decode")
+        comfy.digest(*job)
+        parts, ran = planned["parts_mb"][card.uuid], last(comfy)
+        print(budget, planned["way"], planned["piece"], parts, ran["measured_mb"])
+        assert ran["measured_mb"][card.uuid] <= sum(parts["weights"].values()) + parts["working"] + 0.2
+        assert planned["peak_mb"][card.uuid] <= budget + 18 and ran["way"] == planned["way"]
+        rows.append(planned["piece"]["height"] if planned["piece"] else 256)
+        ways.append(planned["way"])
+    assert rows == sorted(rows) and len(set(rows)) > 3 and (ways[0], ways[-1]) == ("banded", "whole")
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("file", "shape"), [(models.FLUX_VAE, "1 16 256 256"), (models.WAN_VAE, "1 16 5 270 480")]
+)
+def test_v2_the_plan_takes_the_largest_piece_at_every_budget(comfy, file, shape):
+    machine, pieces, shares = described("one-24gb"), [], []
+    for step in range(30):
+        budget = 250 * 1.15**step
+        found = plan(*decoding(file, shape, limit=on_card(budget)), machine=machine)
+        decode = stage(found, "decode")
+        assert "tight" not in codes(found["warnings"])
+        shares.append(decode["peak_mb"][machine["gpus"][0]["uuid"]] / budget)
+        pieces.append(
+            (
+                ["tiled", "banded", "whole"].index(decode["way"]),
+                torch.Size((decode["piece"] or {}).values()).numel(),
+            )
+        )
+    assert pieces == sorted(pieces) and len(set(pieces)) > 8 and max(shares) <= 1
+
+
+def test_tensors_wait_in_ram_when_the_card_cannot_hold_them(comfy, card):
+    shape = "1 16 48 8"
+    expected = comfy.run(*decoding(models.FLUX_VAE, shape, FLOAT32))
+    found = comfy.run(*decoding(models.FLUX_VAE, shape, FLOAT32, on_card(64 + 40)))
+    largest_mib = 256 * 384 * 64 * 4 / MIB
+    assert last(comfy)["way"] == "banded" and last(comfy)["measured_mb"][card.uuid] < largest_mib
+    assert psnr(found, expected) > 90
+
+
+@pytest.mark.parametrize("node", ["decode", "encode"])
+def test_a_vae_that_bands_cannot_split_gets_one_pass_of_blended_tiles(comfy, card, node):
+    def run(limit, calls):
+        def count(vae):
+            vae.first_stage_model.decoder.head[0].register_forward_pre_hook(lambda *_: None)
+            (
+                vae.first_stage_model.conv2 if node == "decode" else vae.first_stage_model.conv1
+            ).register_forward_pre_hook(lambda module, args: calls.append(args[0].shape[-2:]))
+
+        graph, output = decoding(models.WAN_VAE, "1 16 2 45 23", FLOAT32, limit, count)
+        if node == "decode":
+            return comfy.run(graph, output)
+        frames = call(
+            graph, 0, lambda _: torch.linspace(0, 1, 360 * 184 * 3).view(1, 360, 184, 3).repeat(5, 1, 1, 1)
+        )
+        vae = graph.prompt[output.id]["inputs"]["vae"]
+        return comfy.run(graph, graph.add("StagehandVAEEncode", pixels=frames, vae=vae))["samples"]
+
+    expected, found = run(None, []), run(on_card(64 + 50), calls := [])
+    assert last(comfy)["way"] == "tiled" and last(comfy)["measured_mb"][card.uuid] < 50 + 8
+    assert 1 < sum(size.numel() for size in calls) / (45 * 23) < 2.2
+    assert 0 < (found - expected).std() < expected.std() / 3
+
+
+@pytest.mark.cpu_only
+def test_tiles_in_time_land_on_the_right_frames(comfy):
+    from comfyui_stagehand.placement.bands.tiles import Axis
+    from comfyui_stagehand.placement.comfyui.vae.pieces import PieceByPiece
+    from comfyui_stagehand.placement.comfyui.vae.ways import Piece
+
+    class Repeats(torch.nn.Module):
+        """A causal decoder that looks at no neighbour, so tiles must give exactly its whole result."""
+
+        def decode(self, z):
+            return (
+                z[:, :3].repeat_interleave(4, 2)[:, :, 3:].repeat_interleave(8, 3).repeat_interleave(8, 4) / 9
+            )
+
+    graph = Graph()
+    vae = comfy.run(graph, graph.add("VAELoader", vae_name=models.WAN_VAE))
+    vae.first_stage_model, z = (
+        Repeats(),
+        torch.randn(2, 16, 11, 9, 14, generator=torch.Generator().manual_seed(0)),
+    )
+    expected = vae.process_output(vae.first_stage_model.decode(z))
+    grid = (Axis(11, True, 3), Axis(9, False, 2), Axis(14, False, 3))
+    found = PieceByPiece(vae, True, Piece(tuple(expected.shape), grid=grid)).make(z, together=False)
+    torch.testing.assert_close(found, expected.movedim(1, -1))
+
+
+def test_frames_go_to_the_output_as_they_are_made(comfy, card):
+    def peak_mib(latent_frames):
+        comfy.run(*decoding(models.WAN_VAE, f"1 16 {latent_frames} 8 8", FLOAT32))
+        return last(comfy)["measured_mb"][card.uuid]
+
+    added_mib = 4 * 12 * 64 * 64 * 3 * 4 / MIB
+    assert peak_mib(17) - peak_mib(5) < added_mib / 5
+
+
+@pytest.mark.cpu_only
+def test_a_batch_of_videos_equals_stock(comfy):
+    expected = comfy.run(*decoding(models.WAN_VAE, "2 16 3 5 7", STOCK))
+    found = comfy.run(*decoding(models.WAN_VAE, "2 16 3 5 7"))
+    assert digest(found) == digest(expected) and found.stride() == expected.stride()
+
+
+def losing(card, size_mib, vae):
+    """Another program takes memory once the pass has been planned and begun."""
+
+    def take(patcher, *_):
+        if not taken:
+            taken.append(card.used)
+            card.capacity = card.used + size_mib * MIB
+
+    taken = []
+    vae.patcher.add_callback("on_load_after", take)
+
+
+@pytest.mark.parametrize(
+    ("file", "shape"), [(models.FLUX_VAE, "1 16 32 12"), (models.WAN_VAE, "1 16 2 45 23")]
+)
+def test_v3_running_out_of_memory_moves_one_rung_down(comfy, card, file, shape, caplog):
+    expected = comfy.run(*decoding(file, shape, FLOAT32))
+    found = comfy.run(*decoding(file, shape, FLOAT32, change=lambda vae: losing(card, 110, vae)))
+    assert (last(comfy)["way"], last(comfy)["out_of_memory"]) == ("banded", 1)
+    assert psnr(found, expected) > 90 and "ran out of memory" in caplog.text
+
+
+def test_v3_other_models_go_before_the_picture_is_split(comfy, card):
+    expected = comfy.reference(*decoding(models.WAN_VAE, "1 16 2 45 23", STOCK))
+    graph, picture = decoding(models.WAN_VAE, "1 16 2 45 23", change=lambda vae: losing(card, 10, vae))
+    job = Job("wan", STOCK, staged_nodes=True)
+    job.graph, job.model = graph, add_loader(graph, [models.WAN_MEDIUM], RESIDENT)[0]
+    comfy.run(graph, job.sample())
+    assert comfy.digest(graph, picture) == expected
+    assert (last(comfy)["way"], last(comfy)["out_of_memory"]) == ("whole", 1)
+
+
+@pytest.mark.parametrize(("error", "words"), [(RuntimeError, "shapes differ"), (ValueError, "out of memory")])
+def test_v3_other_errors_pass_through(comfy, error, words):
+    calls = []
+
+    def fail(*_):
+        calls.append(1)
+        raise error(words)
+
+    def plant(vae):
+        vae.first_stage_model.decoder.register_forward_pre_hook(fail)
+
+    with pytest.raises(Failed, match=words):
+        comfy.run(*decoding(models.WAN_VAE, "1 16 2 24 24", change=plant))
+    assert calls == [1]
+
+
+def test_a_cancel_stops_a_pass_in_bands(comfy, card, monkeypatch):
+    import comfy.model_management as management
+
+    job = decoding(models.WAN_VAE, "1 16 2 45 23", FLOAT32, on_card(64 + 50))
+    with monkeypatch.context() as patches, pytest.raises(Failed) as caught:
+        patches.setattr(
+            "comfy.utils.PROGRESS_BAR_HOOK", lambda *_, **__: management.interrupt_current_processing()
+        )
+        comfy.run(*job)
+    assert caught.value.cancelled and held_bytes() == {}
+    comfy.digest(*job)
+
+
+def test_tiling_never_is_refused_before_sampling_or_named_when_it_fails(comfy, card):
+    job = Job("wan", DISK, limit=on_card(100))
+    latent = job.sample(
+        latent=job.graph.add("EmptyHunyuanLatentVideo", width=768, height=768, length=1, batch_size=1)
+    )
+    with pytest.raises(Refused, match=r"Decoding 768.768 needs at least .* Set tiling to auto"):
+        comfy.run(job.graph, job.graph.add("StagehandVAEDecode", samples=latent, vae=job.vae, tiling="never"))
+    assert not staged_models()
+    for file, shape in ((models.FLUX_VAE, "1 16 32 12"), (models.WAN_VAE, "1 16 2 45 23")):
+        card.capacity = 4 * GIB
+        with pytest.raises(Failed, match="tiling is never"):
+            comfy.run(*decoding(file, shape, change=lambda vae: losing(card, 30, vae), tiling="never"))
+
+
+@pytest.mark.cpu_only
+def test_tile_sizes_give_exactly_stocks_tiles(comfy):
+    sizes = {"tile_size": 64, "overlap": 16, "temporal_size": 12, "temporal_overlap": 4}
+    expected = comfy.reference(
+        *decoding(models.WAN_VAE, "1 16 4 11 9", STOCK, node="VAEDecodeTiled", **sizes)
+    )
+    assert comfy.digest(*decoding(models.WAN_VAE, "1 16 4 11 9", **sizes)) == expected
+    assert last(comfy)["way"] == "tiled"
+    assert comfy.digest(*decoding(models.WAN_VAE, "1 16 4 11 9")) != expected
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("inputs", "words"),
+    [({"tiling": "never", "tile_size": 256}, "tile_size asks for tiles"), ({"tile_size": 8}, "at least 64")],
+)
+def test_tile_sizes_that_cannot_be_followed(comfy, inputs, words):
+    with pytest.raises(Refused, match=words):
+        comfy.run(*decoding(models.WAN_VAE, "1 16 1 4 4", **inputs))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.falls_back
+@pytest.mark.parametrize(
+    ("family", "file", "words"),
+    [
+        (
+            "sd15",
+            models.FLUX_VAE,
+            "picture latent with 4 channels, but flux_vae.safetensors decodes picture latents with 16",
+        ),
+        (
+            "flux",
+            models.WAN_VAE,
+            "picture latent with 16 channels, but wan_vae.safetensors decodes video latents",
+        ),
+    ],
+)
+def test_a_latent_of_another_model_is_named_before_sampling(comfy, family, file, words):
+    job = Job(family, DISK)
+    job.vae = add_loader(job.graph, [file])[2]
+    with pytest.raises(Refused, match=words):
+        comfy.run(*job.picture())
+    assert not staged_models()
+    graph, output = decoding(file, "1 5 4 4", change=id)  # the plan cannot see through the change
+    with pytest.raises(Failed, match="Use the VAE that belongs"):
+        comfy.run(graph, output)
+
+
+def test_another_device_for_the_decode_does_not_resample(comfy, machine):
+    steps = []
+    job = Job("wan", vram("disk disk disk cuda", "disk disk disk float32")).each_step(lambda: steps.append(1))
+    latent, used = job.sample(), []
+    for device in ("auto", "second", "cpu"):
+        comfy.digest(
+            job.graph, job.graph.add("StagehandVAEDecode", samples=latent, vae=job.vae, device=device)
+        )
+        used.append(set(last(comfy)["measured_mb"]) - {"cpu"})
+    assert used == [{machine.cards[0].uuid}, {machine.cards[1].uuid}, set()] and len(steps) == 2
