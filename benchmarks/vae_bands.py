@@ -149,7 +149,7 @@ def main() -> int:
         comfyui.locate(),
         "--",
     ]
-    targets = {}
+    targets: dict[str, bool] = {}
     with benchmarking.models_folder(options.models) as folder:
         write_vaes(folder)
         for name, part in zip(PARTS, (float32, bfloat16, limit), strict=True):

@@ -226,3 +226,4 @@ class Comfy:
             gc.collect()
             comfy.model_management.unload_all_models()
             comfy.model_management.cleanup_models()
+            getattr(comfy.model_management, "reset_cast_buffers", int)()

@@ -124,7 +124,7 @@ def test_fp8_computation_is_stocks_fast_path(comfy, machine):
 @pytest.mark.parametrize("gib", [0.05, 0.15, 0.25])
 def test_a_partial_budget_changes_nothing(comfy, cards, gib):
     expected = comfy.reference(*Job("wan", STOCK, models.WAN_MEDIUM).latent())
-    limit = {"vram_gb": 0.8 + gib, "ram_gb": 0.05} if cards else {"ram_gb": gib}
+    limit = {"vram_gb": 0.15 + gib, "ram_gb": 0.05} if cards else {"ram_gb": 0.2 + gib}
     assert comfy.digest(*Job("wan", None, models.WAN_MEDIUM, limit).latent()) == expected
 
 

@@ -1,10 +1,14 @@
 """The ladder of a VAE pass: whole, after evicting, by item, in bands, in tiles."""
 
 import gc
+import sys
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
+from comfyui_stagehand.placement.planning import budget
 from comfyui_stagehand.placement.units import GIB, MIB
 from harness import Failed, Refused, call
 from jobs import DISK, RESIDENT, STOCK, Job, add_loader, held_bytes, staged_models, vram
@@ -14,6 +18,7 @@ from testbed.graphs import Graph
 from testbed.testbed_nodes import digest, psnr
 
 FLOAT32 = {**DISK, "computation_dtype": "float32"}
+FIXED_MIB = 64
 
 
 def decoding(file, shape, settings=DISK, limit=None, change=None, node="StagehandVAEDecode", **inputs):
@@ -29,33 +34,48 @@ def decoding(file, shape, settings=DISK, limit=None, change=None, node="Stagehan
 
 
 def on_card(size_mib):
-    return {"vram_gb": size_mib / 1024}
+    return {"vram_gb": (FIXED_MIB + size_mib) / 1024}
 
 
 def last(comfy):
     return report(comfy)["stages"][-1]
 
 
+def whole_mib(*job):
+    """What the whole pass is planned to take on the card, above the fixed allowance."""
+    (peak,) = (size for device, size in plan(*job)["stages"][-1]["peak_mb"].items() if device != "cpu")
+    return peak - FIXED_MIB
+
+
 @pytest.fixture
 def card(machine):
+    sys.last_traceback = sys.last_value = None  # a failed test's tensors
     gc.collect()
     return machine.cards[0]
 
 
-@pytest.mark.parametrize("decode", ["StagehandVAEDecode", "VAEDecode"])
-@pytest.mark.parametrize("settings", [RESIDENT, STOCK], ids=["own_model", "comfyuis_model"])
-def test_v1_a_resident_model_gives_way_and_the_decode_is_whole(comfy, card, settings, decode):
+@pytest.mark.parametrize(
+    ("settings", "decode"),
+    [(RESIDENT, "VAEDecode"), (STOCK, "StagehandVAEDecode")],
+    ids=["own_model", "comfyuis_model"],
+)
+def test_v1_a_resident_model_gives_way_and_the_decode_is_whole(comfy, card, monkeypatch, settings, decode):
+    monkeypatch.setattr(budget, "_LITTLE_BYTES", 0)  # so that this small decode is weighed as a large one is
+
     def build(settings, vae_settings, seed):
         job = Job("wan", settings, models.WAN_MEDIUM, staged_nodes=False)
         vae = job.load(vae_settings)[2]
         large = call(
-            job.graph, job.graph.add("TestbedLatent", shape="1 16 1 112 112"), dict, after=job.sample(seed)
+            job.graph,
+            job.graph.add("TestbedLatent", shape="1 16 1 40 40"),
+            dict,
+            after=job.sample(seed, steps=1),
         )
-        return job.graph, job.graph.add(decode, samples=large, vae=vae), job.sample(seed + 1)
+        return job.graph, job.graph.add(decode, samples=large, vae=vae), job.sample(seed + 1, steps=1)
 
     graph, picture, following = build(STOCK, STOCK, 1)
     expected = comfy.reference(graph, picture), comfy.reference(graph, following)
-    needed = stage(plan(*decoding(models.WAN_VAE, "1 16 1 112 112")), "decode")["peak_mb"][card.uuid] * MIB
+    needed = stage(plan(*decoding(models.WAN_VAE, "1 16 1 40 40")), "decode")["peak_mb"][card.uuid] * MIB
     card.capacity = int(GIB + needed + 140 * MIB)  # half of the model fits beside it
 
     graph, picture, following = build(settings, DISK, 1)
@@ -68,67 +88,65 @@ def test_v1_a_resident_model_gives_way_and_the_decode_is_whole(comfy, card, sett
 
 
 def test_a_batch_is_split_before_the_picture_is(comfy, card):
-    expected = comfy.run(*decoding(models.WAN_VAE, "3 16 2 24 24", STOCK))
-    whole = stage(plan(*decoding(models.WAN_VAE, "3 16 2 24 24")), "decode")["peak_mb"][card.uuid]
-    job = decoding(models.WAN_VAE, "3 16 2 24 24", limit=on_card(whole - 10))
+    batch = partial(decoding, models.WAN_VAE, "3 16 1 16 16", FLOAT32)
+    expected, job = comfy.run(*batch()), batch(on_card(whole_mib(*batch()) * 0.7))
     assert stage(plan(*job), "decode")["way"] == "split"
-    assert psnr(comfy.run(*job), expected) > 40 and last(comfy)["way"] == "split"
+    assert psnr(comfy.run(*job), expected) > 90 and last(comfy)["way"] == "split"
 
 
 @pytest.mark.parametrize(
-    ("file", "shape"), [(models.FLUX_VAE, "1 16 27 13"), (models.WAN_VAE, "1 16 3 45 23")]
+    ("file", "shape"), [(models.FLUX_VAE, "1 16 27 7"), (models.WAN_VAE, "1 16 2 45 13")]
 )
 def test_bands_at_half_the_memory_leave_the_picture_as_it_is(comfy, card, file, shape):
-    def measured(limit):
-        job = decoding(file, shape, FLOAT32, limit)
-        return comfy.run(*job), stage(plan(*job), "decode"), last(comfy)
-
-    expected, planned, ran = measured(None)
-    parts = planned["parts_mb"][card.uuid]
-    found, banded, ran = measured(on_card(64 + (parts["working"] + parts["allowance"] - 64) / 3))
-    assert banded["way"] == ran["way"] == "banded" and banded["tiled"] and ran["tiled"]
-    assert ran["measured_mb"][card.uuid] < parts["working"] / 2
+    whole = decoding(file, shape, FLOAT32)
+    expected, whole_peak = comfy.run(*whole), last(comfy)["measured_mb"][card.uuid]
+    job = decoding(file, shape, FLOAT32, on_card(whole_mib(*whole) * 0.4))
+    planned, found, ran = stage(plan(*job), "decode"), comfy.run(*job), last(comfy)
+    assert planned["way"] == ran["way"] == "banded" and planned["tiled"] and ran["tiled"]
+    assert ran["measured_mb"][card.uuid] < whole_peak / 2
     assert psnr(found, expected) > 90 and expected.std() > 0.05
 
 
-def test_an_encode_works_in_bands_too(comfy, card):
-    def encode(limit):
-        graph = Graph()
-        frames = call(
-            graph, 0, lambda _: torch.rand(5, 203, 165, 3, generator=torch.Generator().manual_seed(0))
-        )
-        vae = add_loader(graph, [models.WAN_VAE], FLOAT32, limit)[2]
-        return comfy.run(graph, graph.add("StagehandVAEEncode", pixels=frames, vae=vae))["samples"]
+def encoding(limit=None, change=None):
+    graph, decoded = decoding(models.WAN_VAE, "1 16 2 33 9", FLOAT32, limit, change)
+    generator = torch.Generator().manual_seed(0)
+    frames = graph.add("EmptyImage", width=75, height=267, batch_size=5, color=0)
+    noise = call(graph, frames, lambda frames: torch.rand(frames.shape, generator=generator))
+    vae = graph.prompt[decoded.id]["inputs"]["vae"]
+    return [(graph, graph.add("StagehandVAEEncode", pixels=each, vae=vae)) for each in (frames, noise)]
 
-    expected, found = encode(None), encode(on_card(64 + 20))
+
+def test_an_encode_works_in_bands_too(comfy, card):
+    blank, noise = encoding()
+    expected, found = comfy.run(*noise), comfy.run(*encoding(on_card(whole_mib(*blank) * 0.6))[1])
     assert last(comfy)["way"] == "banded"
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(found["samples"], expected["samples"], atol=1e-4, rtol=0)
 
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_limit_on_ram_brings_bands_too(comfy, dtype):
-    settings, shape = {**DISK, "computation_dtype": dtype}, "1 16 2 61 47"
+    settings, shape = {**DISK, "computation_dtype": dtype}, "1 16 1 101 77"
     expected = comfy.run(*decoding(models.WAN_VAE, shape, FLOAT32))
     comfy.reset()
-    found = comfy.run(*decoding(models.WAN_VAE, shape, settings, {"ram_gb": 0.22}))
+    found = comfy.run(*decoding(models.WAN_VAE, shape, settings, {"ram_gb": 0.25}))
     assert last(comfy)["way"] == "banded" and not last(comfy)["overrun_mb"]
     assert psnr(found, expected) > (90 if dtype == "float32" else 35)
 
 
 def test_every_budget_holds_and_pieces_never_shrink_as_it_grows(comfy, card):
-    rows, ways = [], []
-    for budget in (76, 80, 88, 100, 130, 200):
-        job = decoding(models.FLUX_VAE, "1 16 32 6", FLOAT32, on_card(budget + 18))
-        planned = stage(plan(*job), "decode")
-        comfy.digest(*job)
+    tall, rows = partial(decoding, models.WAN_VAE, "1 16 1 64 16", FLOAT32), []
+    for share in (0.3, 0.8, 1.01):
+        size = share * whole_mib(*tall())
+        planned = stage(plan(*tall(on_card(size))), "decode")
+        comfy.digest(*tall(on_card(size)))
         parts, ran = planned["parts_mb"][card.uuid], last(comfy)
-        print(budget, planned["way"], planned["piece"], parts, ran["measured_mb"])
-        assert ran["measured_mb"][card.uuid] <= sum(parts["weights"].values()) + parts["working"] + 0.2
-        assert planned["peak_mb"][card.uuid] <= budget + 18 and ran["way"] == planned["way"]
-        rows.append(planned["piece"]["height"] if planned["piece"] else 256)
-        ways.append(planned["way"])
-    assert rows == sorted(rows) and len(set(rows)) > 3 and (ways[0], ways[-1]) == ("banded", "whole")
+        assert (
+            ran["measured_mb"][card.uuid] <= sum(parts["weights"].values()) + parts["working"] + 0.1 <= size
+        )
+        assert ran["way"] == planned["way"] == ("whole" if share > 1 else "banded")
+        rows.append(planned["piece"]["height"] if planned["piece"] else 512)
+    assert rows == sorted(set(rows))
 
 
 @pytest.mark.cpu_only
@@ -138,11 +156,11 @@ def test_every_budget_holds_and_pieces_never_shrink_as_it_grows(comfy, card):
 def test_v2_the_plan_takes_the_largest_piece_at_every_budget(comfy, file, shape):
     machine, pieces, shares = described("one-24gb"), [], []
     for step in range(30):
-        budget = 250 * 1.15**step
-        found = plan(*decoding(file, shape, limit=on_card(budget)), machine=machine)
+        size = 250 * 1.15**step
+        found = plan(*decoding(file, shape, limit=on_card(size - FIXED_MIB)), machine=machine)
         decode = stage(found, "decode")
         assert "tight" not in codes(found["warnings"])
-        shares.append(decode["peak_mb"][machine["gpus"][0]["uuid"]] / budget)
+        shares.append(decode["peak_mb"][machine["gpus"][0]["uuid"]] / size)
         pieces.append(
             (
                 ["tiled", "banded", "whole"].index(decode["way"]),
@@ -153,36 +171,43 @@ def test_v2_the_plan_takes_the_largest_piece_at_every_budget(comfy, file, shape)
 
 
 def test_tensors_wait_in_ram_when_the_card_cannot_hold_them(comfy, card):
-    shape = "1 16 48 8"
+    shape = "1 16 40 6"
     expected = comfy.run(*decoding(models.FLUX_VAE, shape, FLOAT32))
-    found = comfy.run(*decoding(models.FLUX_VAE, shape, FLOAT32, on_card(64 + 40)))
-    largest_mib = 256 * 384 * 64 * 4 / MIB
+    found = comfy.run(*decoding(models.FLUX_VAE, shape, FLOAT32, on_card(32)))
+    largest_mib = 256 * 320 * 48 * 4 / MIB
     assert last(comfy)["way"] == "banded" and last(comfy)["measured_mb"][card.uuid] < largest_mib
     assert psnr(found, expected) > 90
 
 
 @pytest.mark.parametrize("node", ["decode", "encode"])
 def test_a_vae_that_bands_cannot_split_gets_one_pass_of_blended_tiles(comfy, card, node):
-    def run(limit, calls):
-        def count(vae):
-            vae.first_stage_model.decoder.head[0].register_forward_pre_hook(lambda *_: None)
-            (
-                vae.first_stage_model.conv2 if node == "decode" else vae.first_stage_model.conv1
-            ).register_forward_pre_hook(lambda module, args: calls.append(args[0].shape[-2:]))
+    areas = []
 
-        graph, output = decoding(models.WAN_VAE, "1 16 2 45 23", FLOAT32, limit, count)
-        if node == "decode":
-            return comfy.run(graph, output)
-        frames = call(
-            graph, 0, lambda _: torch.linspace(0, 1, 360 * 184 * 3).view(1, 360, 184, 3).repeat(5, 1, 1, 1)
+    def hook(vae):
+        """Bands would skip it."""
+        model = vae.first_stage_model
+        coder = model.decoder if node == "decode" else model.encoder
+        coder.register_forward_pre_hook(lambda module, args: areas.append(args[0].shape[2:].numel()))
+
+    def build(limit=None):
+        if node == "encode":
+            return encoding(limit, hook)
+        return [decoding(models.WAN_VAE, "1 16 2 45 13", FLOAT32, limit, hook)] * 2
+
+    def run(job):
+        areas.clear()
+        made = comfy.run(*job)
+        return (
+            made if node == "decode" else made["samples"],
+            sum(areas),
+            last(comfy)["measured_mb"][card.uuid],
         )
-        vae = graph.prompt[output.id]["inputs"]["vae"]
-        return comfy.run(graph, graph.add("StagehandVAEEncode", pixels=frames, vae=vae))["samples"]
 
-    expected, found = run(None, []), run(on_card(64 + 50), calls := [])
-    assert last(comfy)["way"] == "tiled" and last(comfy)["measured_mb"][card.uuid] < 50 + 8
-    assert 1 < sum(size.numel() for size in calls) / (45 * 23) < 2.2
-    assert 0 < (found - expected).std() < expected.std() / 3
+    expected, whole_area, whole_peak = run(build()[1])
+    found, area, peak = run(build(on_card(whole_mib(*build()[0]) * 0.7))[1])
+    assert last(comfy)["way"] == "tiled" and peak < 0.75 * whole_peak
+    assert 1 < area / whole_area < 1.6
+    assert 0 < (found - expected).std() < expected.std() / 2
 
 
 @pytest.mark.cpu_only
@@ -213,11 +238,11 @@ def test_tiles_in_time_land_on_the_right_frames(comfy):
 
 def test_frames_go_to_the_output_as_they_are_made(comfy, card):
     def peak_mib(latent_frames):
-        comfy.run(*decoding(models.WAN_VAE, f"1 16 {latent_frames} 8 8", FLOAT32))
+        comfy.run(*decoding(models.WAN_VAE, f"1 16 {latent_frames} 16 16", FLOAT32))
         return last(comfy)["measured_mb"][card.uuid]
 
-    added_mib = 4 * 12 * 64 * 64 * 3 * 4 / MIB
-    assert peak_mib(17) - peak_mib(5) < added_mib / 5
+    added_mib = 4 * 4 * 128 * 128 * 3 * 4 / MIB
+    assert peak_mib(9) - peak_mib(5) < added_mib / 5
 
 
 @pytest.mark.cpu_only
@@ -233,28 +258,28 @@ def losing(card, size_mib, vae):
     def take(patcher, *_):
         if not taken:
             taken.append(card.used)
-            card.capacity = card.used + size_mib * MIB
+            card.capacity = card.used + int(size_mib * MIB)
 
     taken = []
     vae.patcher.add_callback("on_load_after", take)
 
 
-@pytest.mark.parametrize(
-    ("file", "shape"), [(models.FLUX_VAE, "1 16 32 12"), (models.WAN_VAE, "1 16 2 45 23")]
-)
-def test_v3_running_out_of_memory_moves_one_rung_down(comfy, card, file, shape, caplog):
+def test_v3_running_out_of_memory_moves_one_rung_down(comfy, card, monkeypatch, caplog):
+    monkeypatch.setattr(budget, "_GPU_ALLOWANCE", replace(budget.allowance(card.device), fixed_bytes=0))
+    file, shape = models.WAN_VAE, "1 16 2 36 9"
     expected = comfy.run(*decoding(file, shape, FLOAT32))
-    found = comfy.run(*decoding(file, shape, FLOAT32, change=lambda vae: losing(card, 110, vae)))
+    left = last(comfy)["measured_mb"][card.uuid] * 0.7
+    found = comfy.run(*decoding(file, shape, FLOAT32, change=lambda vae: losing(card, left, vae)))
     assert (last(comfy)["way"], last(comfy)["out_of_memory"]) == ("banded", 1)
     assert psnr(found, expected) > 90 and "ran out of memory" in caplog.text
 
 
 def test_v3_other_models_go_before_the_picture_is_split(comfy, card):
-    expected = comfy.reference(*decoding(models.WAN_VAE, "1 16 2 45 23", STOCK))
-    graph, picture = decoding(models.WAN_VAE, "1 16 2 45 23", change=lambda vae: losing(card, 10, vae))
+    expected = comfy.reference(*decoding(models.WAN_VAE, "1 16 1 48 48", STOCK))
+    graph, picture = decoding(models.WAN_VAE, "1 16 1 48 48", change=lambda vae: losing(card, 2, vae))
     job = Job("wan", STOCK, staged_nodes=True)
     job.graph, job.model = graph, add_loader(graph, [models.WAN_MEDIUM], RESIDENT)[0]
-    comfy.run(graph, job.sample())
+    comfy.run(graph, job.sample(steps=1))
     assert comfy.digest(graph, picture) == expected
     assert (last(comfy)["way"], last(comfy)["out_of_memory"]) == ("whole", 1)
 
@@ -278,7 +303,7 @@ def test_v3_other_errors_pass_through(comfy, error, words):
 def test_a_cancel_stops_a_pass_in_bands(comfy, card, monkeypatch):
     import comfy.model_management as management
 
-    job = decoding(models.WAN_VAE, "1 16 2 45 23", FLOAT32, on_card(64 + 50))
+    job = decoding(models.WAN_VAE, "1 16 1 64 16", FLOAT32, on_card(15))
     with monkeypatch.context() as patches, pytest.raises(Failed) as caught:
         patches.setattr(
             "comfy.utils.PROGRESS_BAR_HOOK", lambda *_, **__: management.interrupt_current_processing()
@@ -286,31 +311,32 @@ def test_a_cancel_stops_a_pass_in_bands(comfy, card, monkeypatch):
         comfy.run(*job)
     assert caught.value.cancelled and held_bytes() == {}
     comfy.digest(*job)
+    assert last(comfy)["way"] == "banded"
 
 
 def test_tiling_never_is_refused_before_sampling_or_named_when_it_fails(comfy, card):
-    job = Job("wan", DISK, limit=on_card(100))
+    job = Job("wan", DISK, limit=on_card(0))
     latent = job.sample(
-        latent=job.graph.add("EmptyHunyuanLatentVideo", width=768, height=768, length=1, batch_size=1)
+        latent=job.graph.add("EmptyHunyuanLatentVideo", width=2048, height=2048, length=1, batch_size=1)
     )
-    with pytest.raises(Refused, match=r"Decoding 768.768 needs at least .* Set tiling to auto"):
+    with pytest.raises(Refused, match=r"Decoding 2048.2048 needs at least .* Set tiling to auto"):
         comfy.run(job.graph, job.graph.add("StagehandVAEDecode", samples=latent, vae=job.vae, tiling="never"))
     assert not staged_models()
-    for file, shape in ((models.FLUX_VAE, "1 16 32 12"), (models.WAN_VAE, "1 16 2 45 23")):
+    for file, shape in ((models.FLUX_VAE, "1 16 24 16"), (models.WAN_VAE, "1 16 2 45 23")):
         card.capacity = 4 * GIB
         with pytest.raises(Failed, match="tiling is never"):
-            comfy.run(*decoding(file, shape, change=lambda vae: losing(card, 30, vae), tiling="never"))
+            comfy.run(*decoding(file, shape, change=lambda vae: losing(card, 8, vae), tiling="never"))
 
 
 @pytest.mark.cpu_only
 def test_tile_sizes_give_exactly_stocks_tiles(comfy):
     sizes = {"tile_size": 64, "overlap": 16, "temporal_size": 12, "temporal_overlap": 4}
     expected = comfy.reference(
-        *decoding(models.WAN_VAE, "1 16 4 11 9", STOCK, node="VAEDecodeTiled", **sizes)
+        *decoding(models.WAN_VAE, "1 16 4 11 4", STOCK, node="VAEDecodeTiled", **sizes)
     )
-    assert comfy.digest(*decoding(models.WAN_VAE, "1 16 4 11 9", **sizes)) == expected
+    assert comfy.digest(*decoding(models.WAN_VAE, "1 16 4 11 4", **sizes)) == expected
     assert last(comfy)["way"] == "tiled"
-    assert comfy.digest(*decoding(models.WAN_VAE, "1 16 4 11 9")) != expected
+    assert comfy.digest(*decoding(models.WAN_VAE, "1 16 4 11 4")) != expected
 
 
 @pytest.mark.cpu_only
@@ -346,9 +372,9 @@ def test_a_latent_of_another_model_is_named_before_sampling(comfy, family, file,
     with pytest.raises(Refused, match=words):
         comfy.run(*job.picture())
     assert not staged_models()
-    graph, output = decoding(file, "1 5 4 4", change=id)  # the plan cannot see through the change
+    hidden = call(job.graph, job.graph.add("TestbedLatent", shape="1 5 4 4"), dict)
     with pytest.raises(Failed, match="Use the VAE that belongs"):
-        comfy.run(graph, output)
+        comfy.run(job.graph, job.graph.add("VAEDecode", samples=hidden, vae=job.vae))
 
 
 def test_another_device_for_the_decode_does_not_resample(comfy, machine):

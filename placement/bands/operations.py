@@ -7,12 +7,11 @@ from typing import Any
 import torch
 
 from ..tracing import kernels
-from ..units import MIB
 from .rows import CONVOLUTIONS
 from .tape import Step
 
 _ATTENTION = "scaled_dot_product_attention"
-_SCORES_BYTES = 32 * MIB  # of one piece of attention, should no fused kernel take it
+_ATTENTION_QUERIES = 512  # at a time, which bounds the scores should no fused kernel take them
 _WIDE = 4  # bytes in a float32
 
 Statistics = tuple[torch.Tensor, torch.Tensor]  # each group's mean and variance
@@ -70,8 +69,9 @@ def scratch_bytes(step: Step, operand_bytes: int, result_bytes: int, on_cpu: boo
     if step.name == "group_norm":
         return copies, 0
     if step.name == _ATTENTION:
-        scores = math.prod(step.get("query").shape[:-1]) * step.get("key").shape[-2] * _WIDE
-        return copies + result_bytes, 2 * min(scores, _SCORES_BYTES)
+        *heads, queries, _ = step.get("query").shape
+        scores = math.prod(heads) * min(queries, _ATTENTION_QUERIES) * step.get("key").shape[-2] * _WIDE
+        return copies + result_bytes, 2 * scores
     if step.name not in CONVOLUTIONS:
         return 0, 0
     weight: Sequence[int] = step.get("weight").shape
@@ -104,7 +104,5 @@ def _attention(func: Any, arguments: dict[str, Any]) -> Any:
     """Some queries at a time. Each still sees every key."""
     if arguments.get("attn_mask") is not None or arguments.get("is_causal"):
         return func(**arguments)
-    query = arguments["query"]
-    row_bytes = math.prod(query.shape[:-2]) * arguments["key"].shape[-2] * _WIDE
-    parts = query.split(max(1, _SCORES_BYTES // row_bytes), -2)
+    parts = arguments["query"].split(_ATTENTION_QUERIES, -2)
     return torch.cat([func(**arguments | {"query": part}) for part in parts], -2)

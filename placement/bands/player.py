@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..devices import host
 from ..devices.machine import CPU
 from ..runtime.host_memory import allocate
 from . import operations
@@ -89,6 +90,8 @@ class Player:
                     following = phase.spans(phase.band(index + 1, count))
                     for value in filter(following.__contains__, finished):
                         self._kept[value].drop_above(following[value].start)
+                if self._device == CPU:
+                    host.trim()
                 self._ends.on_band((number + (index + 1) / count) / len(phases))
             for value in finished:
                 del self._kept[value]

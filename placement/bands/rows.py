@@ -20,6 +20,7 @@ Call = tuple[Any, dict[str, Any], int]  # the function, its arguments, and the f
 
 CONVOLUTIONS = ("conv2d", "conv3d")
 RESHAPES = ("reshape", "view", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze")
+_MAX_PATCH = 4  # a reshape that changes the number of rows by more makes tokens of a picture
 _ELEMENTWISE = ("to", "_to_copy", "type_as", "contiguous", "clone", "detach", "alias", "expand_as", "silu")
 
 
@@ -133,8 +134,10 @@ def _reshaped(step: Step, x: Value, axis: int) -> Rule | None:
     """Rows stay rows where the dimensions before them hold as many items as before."""
     shape, height, outer = step.results[0].shape, x.shape[axis], math.prod(x.shape[:axis])
     for place, size in enumerate(shape):
-        if size > 1 and math.prod(shape[:place]) == outer and max(size, height) % min(size, height) == 0:
-            return _Scaled(place, {x: axis}, height, size) if x.dtype == step.results[0].dtype else None
+        if size > 1 and math.prod(shape[:place]) == outer:
+            factor, rest = divmod(max(size, height), min(size, height))
+            is_rows = not rest and factor <= _MAX_PATCH and x.dtype == step.results[0].dtype
+            return _Scaled(place, {x: axis}, height, size) if is_rows else None
     return None
 
 

@@ -82,17 +82,7 @@ class Schedule:
 def schedule(tape: Tape) -> Schedule:
     rules = _banded_steps(tape)
     makers = {result: step for step in tape.steps for result in step.results}
-    # Whole steps get even depths and banded ones odd, each as low as its operands allow.
-    depths, needed_whole = {tape.source: 0}, set(tape.outputs)
-    for step in tape.steps:
-        depth = max((depths[each] for each in step.operands), default=0)
-        is_barrier = step not in rules or step.name == "group_norm"
-        needed_whole.update(each for each in step.operands if is_barrier or each not in rules[step].cut)
-        if step not in rules:
-            depth += depth % 2
-        else:
-            depth += 1 if depth % 2 == 0 else 2 * is_barrier
-        depths.update(dict.fromkeys(step.results, depth))
+    depths, kept = _depths(tape, rules)
 
     # From the end, so that each phase knows what later ones read. Other banded values are made again.
     order = {step: index for index, step in enumerate(tape.steps)}
@@ -107,7 +97,7 @@ def schedule(tape: Tape) -> Schedule:
         while waiting:
             value = waiting.pop()
             maker = makers.get(value)
-            if maker is None or (depths[value] < depth and (maker not in rules or value in needed_whole)):
+            if maker is None or (depths[value] < depth and (maker not in rules or value in kept)):
                 reads[value] = wanted[depths[value]][value] = None
             elif maker not in steps:
                 steps.add(maker)
@@ -116,6 +106,28 @@ def schedule(tape: Tape) -> Schedule:
             own = {step: rules[step] for step in steps if step in rules}
             phases.append(Phase(sorted(steps, key=order.__getitem__), own, list(reads), makes, _axes(own)))
     return Schedule(tape, phases[::-1])
+
+
+def _depths(tape: Tape, rules: Mapping[Step, Rule]) -> tuple[dict[Value, int], set[Value]]:
+    """Each value's phase, even if that runs whole, and the banded values that later phases find kept."""
+    depths, kept = {tape.source: 0}, set(tape.outputs)
+    normed_in: dict[Value, int] = {}
+    for step in tape.steps:
+        depth = max((depths[each] for each in step.operands), default=0)
+        is_barrier = step not in rules or step.name == "group_norm"
+        kept.update(each for each in step.operands if is_barrier or each not in rules[step].cut)
+        if step not in rules:
+            depth += depth % 2
+        elif step.name in CONVOLUTIONS and step.operands[0] in normed_in and _growth(step) < 0:
+            # A block's narrowing shortcut. Made beside the block's first norm, it lets the input go early.
+            depth = normed_in[step.operands[0]]
+            kept.update(step.results)
+        else:
+            depth += 1 if depth % 2 == 0 else 2 * is_barrier
+            if is_barrier:
+                normed_in[step.operands[0]] = depth
+        depths.update(dict.fromkeys(step.results, depth))
+    return depths, kept
 
 
 def _axes(rules: Mapping[Step, Rule]) -> dict[Value, int]:

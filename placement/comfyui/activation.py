@@ -17,7 +17,7 @@ from ..planning.footprints import Working
 from ..planning.stage_plan import StagePlan, unbounded
 from ..runtime.meter import used_bytes
 from ..runtime.residency import Residency
-from .memory import LEDGER, implied_working
+from .memory import LEDGER, card_reserve_bytes, implied_working
 from .passes.demand import Demand
 from .runs import RUNS, Run
 from .watch import clear_other_cards, watch_other_cards
@@ -41,6 +41,10 @@ class Pass:
     def bytes_on(self, device: torch.device) -> int:
         """The working memory with its allowance."""
         return unbounded((), device, self.working).needed_bytes[device]
+
+    def asked_bytes(self, device: torch.device) -> int:
+        """For ComfyUI to clear. It adds a reserve of its own, which may be less than the plan's."""
+        return self.bytes_on(device) + card_reserve_bytes() - int(management.extra_reserved_memory())
 
 
 _PASSES: weakref.WeakKeyDictionary[Residency, Pass] = weakref.WeakKeyDictionary()

@@ -58,7 +58,7 @@ class _Sampler:
         model: Any = self._model()
         current = residency and pass_of(residency)
         if current and not residency.running and current.working.estimate is Estimate.TRACED:
-            return current.bytes_on(residency.device)
+            return current.asked_bytes(residency.device)
         if current and residency.running:
             if current.working.way is Way.SPLIT:
                 return _MORE_THAN_ANY_DEVICE

@@ -133,7 +133,7 @@ class StagedVAE(comfy.sd.VAE):
                 self._step_down(current)
 
     def _attempt(self, decoding: bool, x: Any, stock: Callable[[Any], Any], current: Pass) -> Any:
-        management.load_models_gpu([self.patcher], memory_required=current.bytes_on(self.device))
+        management.load_models_gpu([self.patcher], memory_required=current.asked_bytes(self.device))
         if piece := current.working.piece:
             return PieceByPiece(self, decoding, piece).make(x, together=current.working.way is Way.WHOLE)
 

@@ -12,6 +12,7 @@ import torch
 
 from ...bands import tiles
 from ...bands.player import Ends, Player
+from ...devices import host
 from ...devices.machine import CPU
 from ...weights.placeholder import Placeholder
 from .. import compat
@@ -90,6 +91,7 @@ class PieceByPiece:
             nonlocal start
             self._write(frames, result, start, weights)
             start += frames.shape[2]
+            host.trim()
 
         model.run(self._vae.first_stage_model, self._decoding, self._input(x), emit)
 

@@ -179,13 +179,16 @@ class VaeFootprint:
             working = Working(
                 Estimate.TRACED,
                 Way.BANDED,
-                need.band if bands.in_ram else need.together,
+                need.band if bands.in_ram or on_cpu else need.together,
                 reads_ahead=False,
                 piece_size=(math.prod(pictured[2:-2]), -(-bands.rows * pictured[-2] // height), pictured[-1]),
             )
-            yield self._filling(
-                working, Piece(result, banding.schedule, bands), need.waiting_bytes * bands.in_ram
+            waiting = (
+                need.together.padded_bytes - need.band.padded_bytes
+                if on_cpu
+                else need.waiting_bytes * bands.in_ram
             )
+            yield self._filling(working, Piece(result, banding.schedule, bands), waiting)
 
     def _in_tiles(self, result: tuple[int, ...], whole: Working) -> Iterator[Working]:
         """Memory is taken to follow a tile's area, and to be linear in its frames."""

@@ -66,7 +66,9 @@ class TestbedSave:
     def save(self, images: torch.Tensor) -> dict[str, Any]:
         import folder_paths
 
-        torch.save(images, Path(folder_paths.get_output_directory(), "picture.pt"))
+        folder = Path(folder_paths.get_output_directory())
+        folder.mkdir(exist_ok=True)
+        torch.save(images, folder / "picture.pt")
         return {}
 
 
