@@ -1,10 +1,14 @@
-"""Host memory of a 5.8 GiB Flux with CLIP-L and the Flux VAE at 256x256: streamed from disk, beside stock.
+"""Host memory of a 5.8 GiB Flux with CLIP-L and the Flux VAE at 256x256, beside stock.
 
+It is streamed from disk, placed automatically within 3 GiB, and placed automatically with no limit.
 The weights are random and the work is on the CPU. It needs 7 GiB of disk, and stock needs 13 GiB of RAM.
 """
 
 import argparse
 import sys
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
@@ -15,6 +19,7 @@ from testbed.benchmarking import GIB
 
 PEAK_TARGET_MIB = 1200
 KEPT_TARGET_MIB = 300
+LIMIT_GB = 3
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -50,7 +55,13 @@ def main() -> int:
 
     comfyui.import_comfyui(comfyui.locate(), ["--cpu"])
     benchmarking.print_machine()
-    builders = {"staged": workflows.staged} | ({} if options.skip_stock else {"stock": workflows.stock})
+    builders: dict[str, Callable[[workflows.Job], workflows.Workflow]] = {
+        "disk": workflows.staged,
+        "limited": partial(workflows.staged, holding=None, ram_gb=LIMIT_GB),
+        "automatic": partial(workflows.staged, holding=None),
+    }
+    if not options.skip_stock:
+        builders["stock"] = workflows.stock
     sides = {}
     with benchmarking.models_folder(options.models) as folder:
         files = write_models(folder, options.double, options.single)
@@ -58,22 +69,25 @@ def main() -> int:
         for name, build in builders.items():
             print(f"Running {name}: {job.size}x{job.size}, {job.steps} steps", flush=True)
             try:
-                sides[name] = measure(
-                    build(job), comfyui.CACHE / "benchmarks" / name, benchmarking.FLAGS, files
-                )
+                again = build(replace(job, prompt="a harbour", steps=1)) if name == "automatic" else None
+                base_dir = comfyui.CACHE / "benchmarks" / name
+                sides[name] = measure(build(job), base_dir, benchmarking.FLAGS, files, again=again)
             except ServerError as error:
                 sys.exit(f"error: {error}")
 
     print_table(sides)
-    staged = sides["staged"]
+    staged, limited_mib = sides["disk"], sides["limited"].whole.peak_bytes / MIB
     peak_mib, kept_mib = staged.whole.peak_bytes / MIB, staged.whole.kept_bytes / MIB
     targets = {
         f"peak growth {peak_mib:,.0f} MiB, at most {PEAK_TARGET_MIB:,}": peak_mib <= PEAK_TARGET_MIB,
         f"kept afterwards {kept_mib:,.0f} MiB, at most {KEPT_TARGET_MIB:,}": kept_mib <= KEPT_TARGET_MIB,
+        f"with ram_gb {LIMIT_GB}, peak growth {limited_mib:,.0f} MiB": limited_mib <= LIMIT_GB * 1024,
+        "with no limit, a second run reads no weights": sides["automatic"].reread_mib == 0,
         "the picture is finite": staged.digest["finite"],
+        f"the picture is the same, bit for bit: {', '.join(sides)}": all(
+            side.digest == staged.digest for side in sides.values()
+        ),
     }
-    if "stock" in sides:
-        targets["the picture is stock's, bit for bit"] = staged.digest == sides["stock"].digest
     return benchmarking.verdict(targets)
 
 

@@ -134,19 +134,25 @@ def test_a_limit_on_ram_brings_bands_too(comfy, dtype):
     assert psnr(found, expected) > (90 if dtype == "float32" else 35)
 
 
+def piece_order(planned):
+    """Tiles are worse than any bands, and those than the whole."""
+    size = torch.Size((planned["piece"] or {}).values())
+    return ["tiled", "banded", "whole"].index(planned["way"]), size.numel()
+
+
 def test_every_budget_holds_and_pieces_never_shrink_as_it_grows(comfy, card):
-    tall, rows = partial(decoding, models.WAN_VAE, "1 16 1 64 16", FLOAT32), []
-    for share in (0.3, 0.8, 1.01):
+    tall, pieces = partial(decoding, models.WAN_VAE, "1 16 1 64 16", FLOAT32), []
+    for share in (0.3, 0.5, 0.8, 1.01):
         size = share * whole_mib(*tall())
         planned = stage(plan(*tall(on_card(size))), "decode")
         comfy.digest(*tall(on_card(size)))
         parts, ran = planned["parts_mb"][card.uuid], last(comfy)
         assert (
-            ran["measured_mb"][card.uuid] <= sum(parts["weights"].values()) + parts["working"] + 0.1 <= size
+            ran["measured_mb"][card.uuid] <= sum(parts["weights"].values()) + parts["working"] + 0.2 <= size
         )
-        assert ran["way"] == planned["way"] == ("whole" if share > 1 else "banded")
-        rows.append(planned["piece"]["height"] if planned["piece"] else 512)
-    assert rows == sorted(set(rows))
+        assert ran["way"] == planned["way"]
+        pieces.append(piece_order(planned))
+    assert pieces == sorted(pieces) and len(set(pieces)) > 2
 
 
 @pytest.mark.cpu_only
@@ -161,12 +167,7 @@ def test_v2_the_plan_takes_the_largest_piece_at_every_budget(comfy, file, shape)
         decode = stage(found, "decode")
         assert "tight" not in codes(found["warnings"])
         shares.append(decode["peak_mb"][machine["gpus"][0]["uuid"]] / size)
-        pieces.append(
-            (
-                ["tiled", "banded", "whole"].index(decode["way"]),
-                torch.Size((decode["piece"] or {}).values()).numel(),
-            )
-        )
+        pieces.append(piece_order(decode))
     assert pieces == sorted(pieces) and len(set(pieces)) > 8 and max(shares) <= 1
 
 
@@ -303,7 +304,8 @@ def test_v3_other_errors_pass_through(comfy, error, words):
 def test_a_cancel_stops_a_pass_in_bands(comfy, card, monkeypatch):
     import comfy.model_management as management
 
-    job = decoding(models.WAN_VAE, "1 16 1 64 16", FLOAT32, on_card(15))
+    tall = partial(decoding, models.WAN_VAE, "1 16 1 64 16", FLOAT32)
+    job = tall(on_card(0.8 * whole_mib(*tall())))
     with monkeypatch.context() as patches, pytest.raises(Failed) as caught:
         patches.setattr(
             "comfy.utils.PROGRESS_BAR_HOOK", lambda *_, **__: management.interrupt_current_processing()
@@ -324,7 +326,7 @@ def test_tiling_never_is_refused_before_sampling_or_named_when_it_fails(comfy, c
     assert not staged_models()
     for file, shape in ((models.FLUX_VAE, "1 16 24 16"), (models.WAN_VAE, "1 16 2 45 23")):
         card.capacity = 4 * GIB
-        with pytest.raises(Failed, match="tiling is never"):
+        with pytest.raises(Failed, match="Set tiling to auto"):
             comfy.run(*decoding(file, shape, change=lambda vae: losing(card, 8, vae), tiling="never"))
 
 

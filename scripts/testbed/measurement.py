@@ -32,8 +32,8 @@ class Measurement:
     whole: Cost
     digest: dict[str, Any]
     picture: Path | None
-    report: Any  # the pack's own
     plan: Any
+    reread_mib: float | None
 
 
 def measure(
@@ -42,8 +42,9 @@ def measure(
     flags: Sequence[str],
     files: Sequence[tuple[str, Path]],
     plan: bool = False,
+    again: Workflow | None = None,
 ) -> Measurement:
-    """With `plan`, the graph is analyzed first, and the run's report is fetched."""
+    """With `plan` the graph is analyzed first. `again` runs afterwards, to see what weights that reads."""
     folders = [(kind, path.parent) for kind, path in files]
     with ComfyServer(base_dir, flags, model_folders=folders) as server:
         time.sleep(SETTLE_SECONDS)
@@ -51,11 +52,15 @@ def measure(
         idle_mapped_bytes = server.memory.mapped_bytes()
         analysis = server.post("/stagehand/analyze", {"prompt": workflow.prompt}) if plan else {}
         run = server.run(workflow.prompt, timeout=math.inf)
-        report = server.get(f"/stagehand/runs/{run.prompt_id}") if plan else None
         time.sleep(SETTLE_SECONDS)
         # Reading a large file makes the system drop the server's library pages, which would hide growth.
         baseline = idle_bytes - max(0, idle_mapped_bytes - server.memory.mapped_bytes())
         whole = Cost(run.peak_bytes - baseline, server.memory.resident_bytes() - baseline, run.seconds)
+        reread_mib = None
+        if again:
+            report = server.get(f"/stagehand/runs/{server.run(again.prompt, timeout=math.inf).prompt_id}")
+            assert len(report["stages"]) == len(again.stages), "a stage came from ComfyUI's cache"
+            reread_mib = sum(stage["read_mb"] for stage in report["stages"])
     stages = {}
     for name, nodes in workflow.stages.items():
         runs = sorted((run.nodes[node.id] for node in nodes), key=lambda node: node.end)
@@ -72,8 +77,8 @@ def measure(
         whole,
         run.digest(workflow.digest),
         picture,
-        report,
         analysis.get("placement_plan"),
+        reread_mib,
     )
 
 

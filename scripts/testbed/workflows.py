@@ -20,7 +20,6 @@ class Job:
     size: int = 256
     steps: int = 4
     cfg: float = 1.0
-    seed: int = 1
 
     def names(self, folder: str) -> list[str]:
         return [path.name for kind, path in self.files if kind == folder]
@@ -39,9 +38,7 @@ def stock(job: Job) -> Workflow:
     model, clip, vae = _stock_loaders(graph, job)
     positive, negative = (graph.add("CLIPTextEncode", clip=clip, text=t) for t in (job.prompt, job.negative))
     latent = add_empty_latent(graph, job.size, job.size)
-    sampler = add_sampler(
-        graph, "KSampler", model, positive[0], negative[0], latent, job.steps, job.cfg, job.seed
-    )
+    sampler = add_sampler(graph, "KSampler", model, positive[0], negative[0], latent, job.steps, job.cfg)
     decode = graph.add("VAEDecode", samples=sampler, vae=vae)
     return _finished(graph, "stock", [positive, negative], sampler, decode)
 
@@ -51,9 +48,7 @@ def staged(job: Job, holding: str | None = "disk", ram_gb: float = 0) -> Workflo
     loader = add_loader(graph, job.files, job.clip_type, holding, ram_gb)
     text = graph.add("StagehandTextEncode", clip=loader[1], positive=job.prompt, negative=job.negative)
     latent = add_empty_latent(graph, job.size, job.size)
-    sampler = add_sampler(
-        graph, "StagehandSampler", loader[0], text[0], text[1], latent, job.steps, job.cfg, job.seed
-    )
+    sampler = add_sampler(graph, "StagehandSampler", loader[0], text[0], text[1], latent, job.steps, job.cfg)
     decode = graph.add("StagehandVAEDecode", samples=sampler, vae=loader[2])
     return _finished(graph, "staged", [text], sampler, decode)
 
@@ -101,11 +96,10 @@ def add_sampler(
     latent: Link,
     steps: int,
     cfg: float,
-    seed: int = 1,
 ) -> Node:
     links = {"model": model, "positive": positive, "negative": negative, "latent_image": latent}
     return graph.add(
-        kind, **links, seed=seed, steps=steps, cfg=cfg, sampler_name="euler", scheduler="simple", denoise=1.0
+        kind, **links, seed=1, steps=steps, cfg=cfg, sampler_name="euler", scheduler="simple", denoise=1.0
     )
 
 
