@@ -135,6 +135,7 @@ class Comfy:
     def __init__(self, base_dir, models_dir):
         self.base_dir = base_dir
         self._references = {}
+        self._resets = itertools.count()
         for folder in MODEL_FOLDERS:
             for root in (models_dir, base_dir / "models"):
                 (root / folder).mkdir(parents=True, exist_ok=True)
@@ -148,7 +149,7 @@ class Comfy:
         nodes.NODE_CLASS_MAPPINGS.update(
             testbed_nodes.NODE_CLASS_MAPPINGS, TestCall=Call, TestOutput=Output, TestSwitch=Switch
         )
-        gc.freeze()  # keeps the collections between tests short
+        gc.freeze()
         cache_args = {"lru": 0, "ram": 0, "ram_inactive": 0}
         self._executor = execution.PromptExecutor(self._server, execution.CacheType.CLASSIC, cache_args)
 
@@ -212,8 +213,13 @@ class Comfy:
         return self._references[key]
 
     def reset(self):
-        self._forget_models()
         Call.functions.clear()
+        self._forget_models()
+        # What survives is imports and caches. Scanning them again would take most of a short test's time.
+        if next(self._resets) % 50 == 49:
+            gc.unfreeze()
+            gc.collect()
+        gc.freeze()
         sys.modules[f"{PACK}.placement.devices.host"].PROCESS.idle_bytes = None
         for path in (self.base_dir / "models").rglob("*"):
             if not path.is_dir():

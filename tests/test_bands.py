@@ -38,10 +38,13 @@ def in_bands(model, x, rows, one_pass=None):
 def small_vae(family):
     import comfy.ldm.wan.vae
     import comfy.ldm.wan.vae2_2
+    import comfy.taesd.taesd
     from comfy.ldm.models.autoencoder import AutoencoderKL
 
     wan = {"dim": 8, "z_dim": 4, "temperal_downsample": [False, True, True]}
-    if family == "sd":
+    if family == "taesd":
+        model = comfy.taesd.taesd.TAESD()
+    elif family in ("sd", "hunyuan"):
         config = {
             "double_z": True,
             "z_channels": 4,
@@ -51,6 +54,7 @@ def small_vae(family):
             "ch": 32,
         }
         config |= {"ch_mult": [1, 2, 2, 2], "num_res_blocks": 2, "attn_resolutions": []}
+        config |= {"conv3d": True, "time_compress": 4} if family == "hunyuan" else {}
         model = AutoencoderKL(ddconfig=config, embed_dim=4)
     else:
         model = (
@@ -60,7 +64,8 @@ def small_vae(family):
         )
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
-        weight.data.normal_(*usual_values(name, weight.shape), generator=generator)
+        if weight.ndim:
+            weight.data.normal_(*usual_values(name, weight.shape), generator=generator)
     return model.eval().requires_grad_(False)
 
 
@@ -69,7 +74,9 @@ def small_vae(family):
     [
         ("sd", True, (1, 4, 11, 5)),
         ("sd", False, (1, 3, 88, 40)),
-        ("wan21", True, (1, 4, 4, 11, 3)),
+        ("taesd", True, (1, 4, 9, 4)),
+        ("hunyuan", True, (1, 4, 2, 7, 3)),
+        ("wan21", True, (1, 4, 3, 9, 3)),
         ("wan21", True, (1, 4, 1, 9, 3)),
         ("wan21", False, (1, 3, 9, 88, 24)),
         ("wan22", True, (1, 4, 3, 7, 3)),
@@ -82,7 +89,7 @@ def test_each_vae_family_gives_its_whole_result_in_bands(family, decoding, shape
     model, x = small_vae(family), torch.randn(shape, generator=torch.Generator().manual_seed(1))
     expected = model.decode(x) if decoding else model.encode(x)
     with vae_model.attention_replaced(model, lambda live: pytorch_attention):
-        for rows in (45, 9):
+        for rows in (45, 19):
             found, planned = in_bands(model, x, rows, partial(vae_model.run, model, decoding))
             torch.testing.assert_close(found, expected, atol=1e-4 * expected.std(), rtol=0)
     # Nothing above the latent's resolution runs whole.

@@ -90,16 +90,16 @@ def test_p2_unified_memory_holds_one_copy(comfy, machine, monkeypatch):
 def test_p3_frames_count_against_ram_before_sampling(comfy):
     def video(frames, ram_gb):
         job = Job("wan", DISK, limit={"ram_gb": ram_gb})
-        return job.picture(latent=workflows.add_empty_latent(job.graph, 1280, 704, frames))
+        return job.picture(latent=workflows.add_empty_latent(job.graph, 2560, 1440, frames))
 
-    machine, frames_mib = described("one-24gb"), 121 * 1280 * 704 * 3 * 4 / MIB
-    assert stage(plan(*video(121, 0), machine=machine), "decode")["peak_mb"]["cpu"] > frames_mib
-    (warning,) = plan(*video(121, 2), machine=machine)["warnings"]
+    machine, frames_mib = described("one-24gb"), 29 * 2560 * 1440 * 3 * 4 / MIB
+    assert stage(plan(*video(29, 0), machine=machine), "decode")["peak_mb"]["cpu"] > frames_mib
+    (warning,) = plan(*video(29, 2), machine=machine)["warnings"]
     assert warning["code"] == "tight" and "Make fewer or smaller frames" in warning["message"]
     with pytest.raises(
         Refused, match=r"needs at least 1.2 GiB in RAM, where 1.0 GiB can be had, to hold its result"
     ):
-        comfy.run(*video(121, 1))
+        comfy.run(*video(29, 1))
     assert not staged_models()
 
 

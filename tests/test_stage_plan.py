@@ -63,6 +63,13 @@ def test_an_estimate_warns_and_only_a_lower_bound_refuses():
     assert on_card(layers, GIB, replace(estimate, least_bytes=525 * MIB)).refusal.needed_bytes == 1025 * MIB
 
 
+def test_a_shortage_of_ram_does_not_hide_one_on_the_card():
+    whole = Working(peak=Moment(GIB, GIB), host_bytes=40 * GIB)
+    split = Working(way=Way.SPLIT, peak=Moment(GIB // 2, GIB // 2), host_bytes=40 * GIB)
+    rooms = dict.fromkeys((CARD, CPU), Room(GIB, GIB, GIB, GIB))
+    assert plan_stage([], CARD, rooms, [whole, split]).working is split
+
+
 def draw_working(rng, way, most_mib):
     size, result = rng.randint(1, most_mib) * MIB, rng.choice([1, 1, 50, 900]) * MIB
     least = int(size * rng.choice([0, 0.7, 1]))

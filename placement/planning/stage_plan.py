@@ -82,23 +82,25 @@ def plan_stage(
     unified: bool = False,
 ) -> StagePlan:
     """The first way that fits, else the one that comes closest. With `unified`, RAM is the card's."""
-    ram, tried = compute if unified else CPU, []
+    ram = compute if unified else CPU
+
+    def excess_bytes(plan: StagePlan) -> int:
+        # RAM that only holds the result is the same in every way.
+        is_result = compute != ram and plan.working.host_bytes < plan.working.result_bytes * 1.25
+        needed = (each for each in plan.needed_bytes.items() if not (is_result and each[0] == ram))
+        return sum(max(0, size - rooms[device].fit_bytes) for device, size in needed)
+
+    def faults(plan: StagePlan) -> tuple[bool, int]:
+        return bool(plan.refusal), len(plan.shortfalls)
+
+    plans = []
     for working in ways:
-        plan = _Attempt(layers, compute, ram, rooms, working).plan()
-        excess = {device: size - rooms[device].fit_bytes for device, size in plan.needed_bytes.items()}
-        if compute != ram and working.host_bytes < working.result_bytes * 1.1:
-            excess.pop(ram, None)  # it is the result, which no way makes smaller
-        tried.append(
-            ((bool(plan.refusal), bool(plan.shortfalls)), sum(max(0, each) for each in excess.values()), plan)
-        )
-        if not tried[-1][1] and not plan.refusal:
+        plans.append(plan := _Attempt(layers, compute, ram, rooms, working).plan())
+        if plan.refusal.cause is Cause.RESULT if plan.refusal else not excess_bytes(plan):
             return plan
-    verdict, least, closest = min(tried, key=lambda each: each[:2])
-    # A worse way is not worth a little memory.
-    enough = least + sum(closest.needed_bytes.values()) // 20
-    return next(
-        plan for its_verdict, excess_bytes, plan in tried if its_verdict == verdict and excess_bytes <= enough
-    )
+    closest = min(plans, key=lambda plan: (faults(plan), excess_bytes(plan)))
+    enough = excess_bytes(closest) + closest.needed_bytes[compute] // 20  # a worse way is not worth less
+    return next(plan for plan in plans if faults(plan) == faults(closest) and excess_bytes(plan) <= enough)
 
 
 @dataclass(frozen=True)
