@@ -93,6 +93,7 @@ def machine(cards):
 def comfy(request, cards, models_dir, caplog):
     """ComfyUI with nothing cached or loaded. A fault that the pack survives fails the test."""
     comfy = request.config.stash[COMFY]
+    comfy.begin()
     caplog.set_level(logging.DEBUG, "comfyui_stagehand")
     with virtual_gpu.dynamic_vram() if request.config.option.dynamic_vram else contextlib.nullcontext():
         yield comfy

@@ -135,7 +135,7 @@ class Comfy:
     def __init__(self, base_dir, models_dir):
         self.base_dir = base_dir
         self._references = {}
-        self._resets = itertools.count()
+        self._tests = itertools.count()
         for folder in MODEL_FOLDERS:
             for root in (models_dir, base_dir / "models"):
                 (root / folder).mkdir(parents=True, exist_ok=True)
@@ -212,14 +212,18 @@ class Comfy:
             self._forget_models()
         return self._references[key]
 
-    def reset(self):
-        Call.functions.clear()
-        self._forget_models()
-        # What survives is imports and caches. Scanning them again would take most of a short test's time.
-        if next(self._resets) % 50 == 49:
+    def begin(self):
+        """Sets imports and caches aside from collections, which would take most of a short test's time."""
+        gc.collect()
+        models = sys.modules[f"{PACK}.placement.comfyui.memory"].LEDGER.models
+        if models or comfy.model_management.current_loaded_models or next(self._tests) % 50 == 49:
             gc.unfreeze()
             gc.collect()
         gc.freeze()
+
+    def reset(self):
+        Call.functions.clear()
+        self._forget_models()
         sys.modules[f"{PACK}.placement.devices.host"].PROCESS.idle_bytes = None
         for path in (self.base_dir / "models").rglob("*"):
             if not path.is_dir():
