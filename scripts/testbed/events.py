@@ -28,6 +28,7 @@ class NodeRun:
     end: float = 0.0
     peak_bytes: int = 0
     end_bytes: int = 0
+    end_mapped_bytes: int = 0
 
     @property
     def seconds(self) -> float:
@@ -79,6 +80,7 @@ class EventListener:
                 self._node.end = event.time
                 self._node.peak_bytes = max(self._node.peak_bytes, self._meter.take_peak_bytes())
                 self._node.end_bytes = self._meter.resident_bytes()
+                self._node.end_mapped_bytes = self._meter.mapped_bytes()
             node_id = event.data["node"]
             self._node = None if node_id is None else trace.nodes.setdefault(node_id, NodeRun(event.time))
             # ComfyUI announces "no node" last, once the history is written.

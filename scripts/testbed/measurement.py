@@ -46,6 +46,11 @@ def measure(
 ) -> Measurement:
     """With `plan` the graph is analyzed first. `again` runs afterwards, to see what weights that reads."""
     folders = [(kind, path.parent) for kind, path in files]
+
+    def baseline_at(mapped_bytes: int) -> int:
+        """Reading a large file makes the system drop the server's library pages, which would hide growth."""
+        return idle_bytes - max(0, idle_mapped_bytes - mapped_bytes)
+
     with ComfyServer(base_dir, flags, model_folders=folders) as server:
         time.sleep(SETTLE_SECONDS)
         idle_bytes = server.memory.resident_bytes()
@@ -53,8 +58,7 @@ def measure(
         analysis = server.post("/stagehand/analyze", {"prompt": workflow.prompt}) if plan else {}
         run = server.run(workflow.prompt, timeout=math.inf)
         time.sleep(SETTLE_SECONDS)
-        # Reading a large file makes the system drop the server's library pages, which would hide growth.
-        baseline = idle_bytes - max(0, idle_mapped_bytes - server.memory.mapped_bytes())
+        baseline = baseline_at(server.memory.mapped_bytes())
         whole = Cost(run.peak_bytes - baseline, server.memory.resident_bytes() - baseline, run.seconds)
         reread_mib = None
         if again:
@@ -66,6 +70,7 @@ def measure(
         runs = sorted((run.nodes[node.id] for node in nodes), key=lambda node: node.end)
         peak_bytes = max(node.peak_bytes for node in runs)
         seconds = sum(node.seconds for node in runs)
+        baseline = baseline_at(runs[-1].end_mapped_bytes)
         stages[name] = Cost(peak_bytes - baseline, runs[-1].end_bytes - baseline, seconds)
     picture = None
     if workflow.picture is not None:
