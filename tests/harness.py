@@ -215,11 +215,11 @@ class Comfy:
     def begin(self):
         """Sets imports and caches aside from collections, which would take most of a short test's time."""
         gc.collect()
-        models = sys.modules[f"{PACK}.placement.comfyui.memory"].LEDGER.models
-        if models or comfy.model_management.current_loaded_models or next(self._tests) % 50 == 49:
+        if sys.modules[f"{PACK}.placement.comfyui.memory"].LEDGER.models or next(self._tests) % 50 == 49:
             gc.unfreeze()
             gc.collect()
         gc.freeze()
+        self._executor.reset()  # its caches have cycles, so frozen ones would keep their models
 
     def reset(self):
         Call.functions.clear()

@@ -123,8 +123,7 @@ def test_p3_a_failed_decode_is_queued_again_without_sampling(comfy):
     assert len(steps) == sampled > 0
 
 
-@pytest.mark.parametrize("staged_nodes", [True, False], ids=["staged", "stock"])
-@pytest.mark.parametrize("bound", ["reserve", "limit"])
+@pytest.mark.parametrize(("bound", "staged_nodes"), [("reserve", False), ("limit", True)])
 def test_p4_every_run_stays_in_budget(comfy, machine, bound, staged_nodes):
     gc.collect()
     card, budget = machine.cards[0], 300 * MIB

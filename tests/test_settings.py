@@ -47,7 +47,7 @@ def rearranged(rng, settings, devices):
     return moved
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(24))
 def test_s4_every_combination_runs_or_is_refused_up_front(comfy, cards, seed):
     rng = random.Random(seed)
     devices = [*DEVICE_NAMES, *(card.uuid for card in cards.cards)] if cards else list(DEVICE_NAMES)

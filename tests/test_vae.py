@@ -239,11 +239,11 @@ def test_tiles_in_time_land_on_the_right_frames(comfy):
 
 def test_frames_go_to_the_output_as_they_are_made(comfy, card):
     def peak_mib(latent_frames):
-        comfy.run(*decoding(models.WAN_VAE, f"1 16 {latent_frames} 16 16", FLOAT32))
+        comfy.run(*decoding(models.WAN_VAE, f"1 16 {latent_frames} 8 8", FLOAT32))
         return last(comfy)["measured_mb"][card.uuid]
 
-    added_mib = 4 * 4 * 128 * 128 * 3 * 4 / MIB
-    assert peak_mib(9) - peak_mib(5) < added_mib / 5
+    added_mib = 4 * 8 * 64 * 64 * 3 * 4 / MIB
+    assert peak_mib(13) - peak_mib(5) < added_mib / 4
 
 
 @pytest.mark.cpu_only
