@@ -171,6 +171,18 @@ def test_v2_the_plan_takes_the_largest_piece_at_every_budget(comfy, file, shape)
     assert pieces == sorted(pieces) and len(set(pieces)) > 8 and max(shares) <= 1
 
 
+def test_a_vae_that_has_run_gets_bands_until_a_node_changes_its_layers(comfy, card):
+    def make_seamless(vae):
+        vae.first_stage_model.decoder.upsamples[3].resample[1].padding_mode = "circular"
+
+    limit, ways = on_card(0.9 * whole_mib(*decoding(models.WAN_VAE, "1 16 1 48 12", FLOAT32))), []
+    resident = {**RESIDENT, "computation_dtype": "float32"}
+    for rows, change in ((2, None), (48, None), (48, make_seamless)):
+        comfy.digest(*decoding(models.WAN_VAE, f"1 16 1 {rows} 12", resident, limit, change))
+        ways.append(last(comfy)["way"])
+    assert ways == ["whole", "banded", "tiled"]
+
+
 def test_tensors_wait_in_ram_when_the_card_cannot_hold_them(comfy, card):
     shape = "1 16 40 6"
     expected = comfy.run(*decoding(models.FLUX_VAE, shape, FLOAT32))

@@ -96,9 +96,9 @@ def is_as_built(model: torch.nn.Module, twin: torch.nn.Module) -> bool:
             callable(getattr(type(module), name, None)) for name in vars(module).keys() - vars(built).keys()
         ):
             return False
-        settings = (
-            name for name, each in vars(built).items() if isinstance(each, _SETTINGS) and "comfy" not in name
-        )
-        if any(vars(module).get(name) != vars(built)[name] for name in settings if not name.startswith("_")):
-            return False
+        # The patcher keeps its accounts on the model itself, and its flags on each layer.
+        for name, setting in () if module is model else vars(built).items():
+            is_setting = isinstance(setting, _SETTINGS) and "comfy" not in name and not name.startswith("_")
+            if is_setting and vars(module).get(name) != setting:
+                return False
     return True
