@@ -1,6 +1,5 @@
 """The main job over HTTP, on a real ComfyUI server with the pack in custom_nodes."""
 
-import time
 from pathlib import Path
 
 import pytest
@@ -70,11 +69,7 @@ def test_free_returns_the_memory_of_a_model_under_stock_nodes(server, settings, 
     job = Job("wan", settings, models.WAN_MEDIUM, staged_nodes=False)
     expected = sha256(server, job.latent())
     loaded = server.memory.resident_bytes()
-    server.post("/free", request_body)
-    deadline = time.monotonic() + 60
-    while loaded - server.memory.resident_bytes() < 250 * MIB:
-        assert time.monotonic() < deadline, "the memory did not come back"
-        time.sleep(0.1)
+    server.free(request_body, done=lambda: loaded - server.memory.resident_bytes() >= 250 * MIB)
     assert sha256(server, job.patched("ModelComputeDtype", dtype="default").latent()) == expected
 
 

@@ -164,6 +164,16 @@ class ComfyServer:
     def post(self, route: str, json: Any = None) -> Any:
         return self._request(route, {} if json is None else json)
 
+    def free(self, request: Mapping[str, bool], done: Callable[[], bool], timeout: float = 60) -> None:
+        """Asks until `done`: ComfyUI sleeps through a request that comes while it tidies up after a run."""
+
+        def asked() -> bool:
+            self.post("/free", request)
+            time.sleep(0.2)
+            return done()
+
+        self._until(asked, timeout, "give the memory back")
+
     def queue(self, prompt: Prompt) -> str:
         """Queues a graph and returns its prompt id. Raises `Refused` if it fails validation."""
         return str(self.post("/prompt", {"prompt": prompt, "client_id": self._client_id})["prompt_id"])
