@@ -17,7 +17,7 @@ _STAGES = {
     Stage.PREPARING: ("cuda", "Where as many layers as fit are kept during the stage. disk keeps none."),
     Stage.COMPUTATION: ("cuda", "Where each layer runs."),
 }
-_DEVICE_HELP = "cuda is ComfyUI's main device, second the largest other GPU, and disk the model's own file."
+_DEVICE_HELP = "cuda is the Policy's card or the main one, second the largest other, disk the model's file."
 _DTYPE_HELP = "disk is the file's dtype and auto is ComfyUI's choice."
 _MERGE_INPUTS = [f"model_config_{number}" for number in range(1, 9)]
 
@@ -98,7 +98,7 @@ class ModelConfigNode(io.ComfyNode):
                     "label",
                     optional=True,
                     default="",
-                    tooltip="A name for this model in the log and in errors.",
+                    tooltip="A name for this model in plans, errors and a Policy's overrides.",
                 ),
             ],
             outputs=[

@@ -3,7 +3,9 @@ from comfy_api.latest import io
 from ..placement.comfyui import loading
 from ..placement.comfyui.analysis import gate
 from ..placement.comfyui.detection import CLIP_TYPES
+from ..placement.comfyui.queue import executing_node_id
 from ..placement.config import Limit, ModelConfig
+from ..placement.policy import Policy
 from . import sockets
 
 
@@ -26,6 +28,9 @@ class Loader(io.ComfyNode):
                 sockets.VRAM_LIMIT.Input(
                     "vram_limit", optional=True, tooltip="Without one, whatever is free."
                 ),
+                sockets.POLICY.Input(
+                    "policy", optional=True, tooltip="Which GPU each model uses. It covers every Loader."
+                ),
             ],
             outputs=[
                 io.Model.Output(tooltip="The diffusion model, for staged or stock nodes."),
@@ -40,7 +45,16 @@ class Loader(io.ComfyNode):
         return await gate.verdict()
 
     @classmethod
+    def fingerprint_inputs(cls, **inputs: object) -> str:
+        return loading.fingerprint(executing_node_id())
+
+    @classmethod
     def execute(
-        cls, model_configs: tuple[ModelConfig, ...], clip_type: str, vram_limit: Limit | None = None
+        cls,
+        model_configs: tuple[ModelConfig, ...],
+        clip_type: str,
+        vram_limit: Limit | None = None,
+        policy: Policy | None = None,
     ) -> io.NodeOutput:
-        return io.NodeOutput(*loading.load(model_configs, clip_type, vram_limit or Limit()))
+        limit = vram_limit or Limit()
+        return io.NodeOutput(*loading.load(executing_node_id(), model_configs, clip_type, limit, policy))

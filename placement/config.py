@@ -59,15 +59,15 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def parse_device(text: object, setting: str) -> str:
     """One spelling for each device: a name from DEVICE_NAMES, `cuda:N` or `GPU-<uuid>`."""
-    name = str(text).strip().lower()
+    name = "".join(str(text).lower().split())
     if name in ("main", "gpu"):
         return "cuda"
     if name in DEVICE_NAMES:
         return name
-    if index := re.fullmatch(r"(?:cuda|gpu):([0-9]{1,4})", name):
-        return f"cuda:{int(index[1])}"
-    if uuid := re.fullmatch(r"gpu-([0-9a-f-]+)|([0-9a-f]{8}[0-9a-f-]*)", name):
-        return f"GPU-{uuid[1] or uuid[2]}"
+    if index := re.fullmatch(r"(?:cuda|gpu):([0-9]{1,4})|([0-9]{1,2})", name):
+        return f"cuda:{int(index[1] or index[2])}"
+    if uuid := re.fullmatch(r"(?:gpu-)?([0-9a-f][0-9a-f-]*)", name):
+        return f"GPU-{uuid[1]}"
     raise StagehandError(
         f"{setting} is {text!r}, which is not a device. Use {', '.join(DEVICE_NAMES)} or a GPU's UUID.",
         "unknown_device",

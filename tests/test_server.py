@@ -75,7 +75,7 @@ def test_free_returns_the_memory_of_a_model_under_stock_nodes(server, settings, 
 
 def test_the_editor_gets_every_node_and_the_model_list(server):
     described = server.get("/object_info")
-    assert sum(name.startswith("Stagehand") for name in described) == 13
+    assert sum(name.startswith("Stagehand") for name in described) == 14
     assert models.FLUX in described["StagehandModelConfig"]["input"]["required"]["file"][1]["options"]
 
 

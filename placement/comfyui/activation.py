@@ -17,10 +17,10 @@ from ..planning.footprints import Working
 from ..planning.stage_plan import StagePlan, unbounded
 from ..runtime.meter import used_bytes
 from ..runtime.residency import Residency
-from .memory import LEDGER, card_reserve_bytes, implied_working
+from .memory import LEDGER, card_reserve_bytes, implied_working, on_device
 from .passes.demand import Demand
 from .runs import RUNS, Run
-from .watch import clear_other_cards, watch_other_cards
+from .watch import clear_other_cards, watch_cards
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,8 @@ class Pass:
 
     def asked_bytes(self, device: torch.device) -> int:
         """For ComfyUI to clear. It adds a reserve of its own, which may be less than the plan's."""
-        return self.bytes_on(device) + card_reserve_bytes() - int(management.extra_reserved_memory())
+        reserve = LEDGER.reserves.get(device, card_reserve_bytes())
+        return self.bytes_on(device) + reserve - int(management.extra_reserved_memory())
 
 
 _PASSES: weakref.WeakKeyDictionary[Residency, Pass] = weakref.WeakKeyDictionary()
@@ -55,16 +56,19 @@ def pass_of(residency: Residency) -> Pass | None:
 
 
 @contextmanager
-def announced(residency: Residency, describe: Callable[[], Pass]) -> Iterator[Pass | None]:
+def announced(
+    residency: Residency, device: torch.device, describe: Callable[[], Pass]
+) -> Iterator[Pass | None]:
     """A fault in describing a pass must not stop it: ComfyUI's own estimate then serves."""
+    RUNS.current(residency.limit)
     current = pass_of(residency)
     if current or not (current := _described(residency, describe)):
-        yield current
+        with on_device(device):
+            yield current
         return
-    RUNS.current(residency.limit)
     _PASSES[residency] = current
     try:
-        with RUNS.recording(current.demand.kind):
+        with RUNS.recording(current.demand.kind), on_device(device):
             yield current
     finally:
         del _PASSES[residency]
@@ -89,7 +93,9 @@ def evict_own_models(residency: Residency, device: torch.device, current: Pass) 
         LEDGER.evict(device, needed - LEDGER.room(residency, device).spare_bytes, keep=residency)
 
 
-def activate(residency: Residency, device: torch.device, weights_allowance: float) -> None:
+def activate(
+    residency: Residency, device: torch.device, weights_allowance: float, has_patcher: bool = True
+) -> None:
     """`weights_allowance` is what ComfyUI would let a stock model add on the device."""
     run = RUNS.current(residency.limit)
     current = pass_of(residency) or Pass(
@@ -108,7 +114,7 @@ def activate(residency: Residency, device: torch.device, weights_allowance: floa
     current.chosen = plan.working
     run.watch(set(plan.peak_bytes))
     residency.onload(device, plan, guest_bytes)
-    watch_other_cards(residency)
+    watch_cards(residency, run.machine.main, has_patcher)
 
     peaks = {
         pool: LEDGER.beside_bytes(residency, pool) for pool in map(run.machine.pool, (CPU, *plan.peak_bytes))

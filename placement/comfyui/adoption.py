@@ -41,13 +41,14 @@ def adopt(
     `model_dtype` is what ComfyUI built the model in where the settings left that open.
     """
     by_file = {part.file.weights: _Adopter(part, model_dtype) for part in parts}
-    layers = []
+    layers, file = [], parts[0].file.weights
     for name, module in model.named_modules():
         _realise_tables(module)
         deferred = [each for each in own_tensors(module) if isinstance(leaves(each[2])[0], Placeholder)]
         if deferred:
             files = (leaves(tensor)[0].source.file for _, _, tensor in deferred)
-            adopter = by_file[next(filter(None, files), parts[0].file.weights)]
+            # A layer that no file fills belongs with the one before it.
+            adopter = by_file[file := next(filter(None, files), file)]
             slots = [adopter.slot(module, table, attribute) for table, attribute, _ in deferred]
             layers.append(Layer(name, module, slots, adopter.settings.component))
     return layers, tuple(adopter.finish() for adopter in by_file.values())

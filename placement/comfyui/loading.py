@@ -1,37 +1,89 @@
 """The Loader: model configs in, staged MODEL, CLIP and VAE out, with only headers read."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
 
 from ..config import Limit, ModelConfig, Role
 from ..errors import StagehandError
+from ..planning.roster import Roster
+from ..policy import Policy
 from ..runtime.residency import Residency
-from .memory import LEDGER
+from .ensemble import EnsemblePatcher
+from .memory import LEDGER, survey
 from .missing import Missing
 from .patcher import StagedPatcher
 from .recipes import Built, Recipe, assemble, build, inspect_files
+from .runs import RUNS
+from .seating import Seating, enrol
 from .staged import stage_clip, stage_diffusion
 from .target import Target
 from .vae.ladder import stage_vae
 
+log = logging.getLogger(__name__)
+
 LOADER = "Stagehand Loader: "
 
 
-def load(configs: Sequence[ModelConfig], clip_type: str, limit: Limit) -> list[Any]:
+def fingerprint(node_id: str) -> str:
+    """ComfyUI asks before any node runs, so this also begins the run, which seats the cached models."""
+    return (RUNS.current().seating or Seating()).fingerprints.get(node_id, "")
+
+
+def seat_key(
+    configs: Sequence[ModelConfig], clip_type: str, limit: Limit, fingerprint: str, component_id: str
+) -> Hashable:
+    """The same for every model that ComfyUI's cache could give for this component."""
+    return tuple(configs), clip_type, limit, fingerprint, component_id.rpartition(":")[2]
+
+
+def load(
+    node_id: str, configs: Sequence[ModelConfig], clip_type: str, limit: Limit, linked: Policy | None
+) -> list[Any]:
+    seating = RUNS.current().seating or Seating()
     try:
-        outputs = assemble(inspect_files(configs), clip_type, Target.live(), partial(build, to_run=True))
+        roster = Roster.of(survey(), linked or seating.policy)
+        target = Target(roster, is_live=True, assigned=seating.assigned)
+        outputs = assemble(inspect_files(configs), clip_type, target, partial(build, to_run=True), node_id)
     except StagehandError as error:
         raise error.prefixed(LOADER) from error.__cause__
-    return [each if isinstance(each, Missing) else _staged(*each, limit) for each in outputs.values()]
+
+    models: list[Any] = []
+    for output in outputs.values():
+        if isinstance(output, Missing):
+            models.append(output)
+            continue
+        recipe, built = output
+        models.append(model := _staged(recipe, built, limit))
+        for unit, residency in zip(built.units, getattr(model, "patcher", model).residencies, strict=True):
+            name, part = unit.id_in(built.parts), unit.parts_of(built.parts)[0]
+            key = seat_key(configs, clip_type, limit, fingerprint(node_id), name)
+            enrol(residency, key, roster.machine.main if part.follows_policy and not linked else None)
+            if part.is_free and name not in seating.assigned:
+                log.warning(
+                    "Stagehand: no plan chose a card for %s, so it computes on %s, the primary device.",
+                    residency.title,
+                    roster.machine.name_of(roster.primary),
+                )
+    return models
 
 
 def _staged(recipe: Recipe, built: Built, limit: Limit) -> Any:
     for part in built.parts:
         part.log_notes()
-    files = [part.file.weights for part in built.parts]
-    residency = Residency(built.layers, files, built.parts[0].device, limit, LEDGER)
-    patcher = StagedPatcher.replacing(getattr(built.stock, "patcher", built.stock), residency)
+    residencies = {}
+    for unit in built.units:
+        parts = unit.parts_of(built.parts)
+        residency = Residency(
+            unit.layers, [part.file.weights for part in parts], parts[0].device, limit, LEDGER
+        )
+        residency.assign(parts[0].device, parts[0].cap_bytes)
+        residencies[residency] = unit.encoder
+    kind = StagedPatcher if len(residencies) == 1 else EnsemblePatcher
+    patcher = kind.replacing(getattr(built.stock, "patcher", built.stock), tuple(residencies))
+    if isinstance(patcher, EnsemblePatcher):
+        patcher.seat_encoders(residencies)
 
     def reload(**ignored: Any) -> Any:
         again = build(recipe, to_run=True)

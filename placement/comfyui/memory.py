@@ -1,7 +1,7 @@
 """The pack's ledger, over ComfyUI's view of the machine."""
 
 import functools
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import comfy.model_management as management
@@ -12,9 +12,12 @@ from ..devices import cards, host
 from ..devices.machine import CPU, Machine
 from ..planning import budget
 from ..planning.footprints import Estimate, Moment, Working
+from ..policy import Policy
 from ..runtime.ledger import Ledger
 from ..units import MIB
 from . import compat
+
+MORE_THAN_ANY_DEVICE = 1e20  # but less than what ComfyUI asks for to unload everything
 
 
 def survey() -> Machine:
@@ -34,8 +37,15 @@ def main_device() -> torch.device:
     return device
 
 
-def card_reserve_bytes() -> int:
-    return max(budget.CARD_RESERVE_BYTES, int(management.extra_reserved_memory()))
+def on_device(device: torch.device) -> AbstractContextManager[object]:
+    """Kernels from outside torch, and ComfyUI's questions about free memory, go to the current card."""
+    is_numbered = device.type in ("cuda", "xpu")
+    return getattr(torch, device.type).device(device) if is_numbered else nullcontext()
+
+
+def card_reserve_bytes(policy: Policy | None = None) -> int:
+    wanted = policy.reserve_bytes if policy else budget.CARD_RESERVE_BYTES
+    return max(wanted, int(management.extra_reserved_memory()))
 
 
 class ComfySurroundings:
@@ -81,7 +91,7 @@ def unload_others(patcher: object, device: torch.device) -> bool:
     """Has ComfyUI take every other model off a card. Returns whether that freed anything."""
     before = management.get_free_memory(device)
     own = [loaded for loaded in management.current_loaded_models if loaded.model is patcher]
-    management.free_memory(1e30, device, keep_loaded=own)
+    management.free_memory(MORE_THAN_ANY_DEVICE, device, keep_loaded=own)
     return bool(management.get_free_memory(device) > before + MIB)
 
 

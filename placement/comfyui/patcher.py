@@ -14,18 +14,27 @@ from comfy.patcher_extension import CallbacksMP
 
 from ..errors import StagehandError
 from ..runtime.residency import Residency
-from ..runtime.slot import Patch, Slot, leaves
+from ..runtime.slot import Merge, Patch, Slot, leaves
 from ..weights.placeholder import Placeholder
 from . import merging
 from .activation import activate
 from .adoption import own_tensors
 
 # By model, because clones of a patcher share their model and nothing else.
-_RESIDENCIES: weakref.WeakKeyDictionary[torch.nn.Module, Residency] = weakref.WeakKeyDictionary()
+_RESIDENCIES: weakref.WeakKeyDictionary[torch.nn.Module, tuple[Residency, ...]] = weakref.WeakKeyDictionary()
 
 
 def residency_of(patcher: object) -> Residency | None:
     return patcher.residency if isinstance(patcher, StagedPatcher) else None
+
+
+def move_real_tensors(model: torch.nn.Module, device: torch.device) -> None:
+    for module in model.modules():
+        for table, name, tensor in own_tensors(module):
+            if tensor.device != device and not isinstance(leaves(tensor)[0], Placeholder):
+                moved = tensor.to(device)
+                is_parameter = isinstance(tensor, torch.nn.Parameter)
+                table[name] = torch.nn.Parameter(moved, requires_grad=False) if is_parameter else moved
 
 
 def set_cast_flags(patcher: ModelPatcher, prefix: str, module: Any) -> None:
@@ -43,16 +52,32 @@ def set_cast_flags(patcher: ModelPatcher, prefix: str, module: Any) -> None:
 class StagedPatcher(ModelPatcher):
     """Placeholders are the residency's business. The model's few real tensors are handled as stock does."""
 
+    _elsewhere: torch.device | None = None  # where a node has sent this clone
+
     @classmethod
-    def replacing(cls, stock: ModelPatcher, residency: Residency) -> StagedPatcher:
-        _RESIDENCIES[stock.model] = residency
-        patcher = cls(stock.model, residency.device, stock.offload_device)
+    def replacing(cls, stock: ModelPatcher, residencies: tuple[Residency, ...]) -> StagedPatcher:
+        _RESIDENCIES[stock.model] = residencies
+        patcher = cls(stock.model, residencies[0].home, stock.offload_device)
         for name in ("is_clip", "hook_mode", "force_cast_weights", "object_patches", "model_options"):
             setattr(patcher, name, getattr(stock, name))
         return patcher
 
     @property
     def residency(self) -> Residency:
+        return self.residencies[0]
+
+    @property
+    def load_device(self) -> torch.device:
+        """Cached clones follow the model when a run's plan moves it."""
+        return self._elsewhere or self.residency.home
+
+    @load_device.setter
+    def load_device(self, device: torch.device) -> None:
+        self._elsewhere = None if device == self.residency.home else device
+
+    @property
+    def residencies(self) -> tuple[Residency, ...]:
+        """One, unless it is a CLIP of several encoders."""
         if self.model not in _RESIDENCIES:
             raise StagehandError(
                 "A node made a deep copy of a model from a Stagehand Loader, and the copy cannot be staged. "
@@ -80,7 +105,8 @@ class StagedPatcher(ModelPatcher):
             try:
                 self._load(device_to, extra_memory)
             except BaseException:
-                self.residency.offload(refill=False)
+                for residency in self.residencies:
+                    residency.offload(refill=False)
                 self.detach()  # it will not be on ComfyUI's list, so nothing may stay on the card
                 raise
         return self.loaded_size() - before
@@ -93,17 +119,17 @@ class StagedPatcher(ModelPatcher):
     def partially_unload(
         self, device_to: torch.device, memory_to_free: float = 0, *args: Any, **kwargs: Any
     ) -> int:
-        return self.residency.give_way(self.load_device, memory_to_free)
+        return self._give_way(memory_to_free)
 
     def detach(self, unpatch_all: bool = True) -> Any:
         if unpatch_all:  # otherwise ComfyUI is only switching to a clone
             self.residency.end_run()
-            self.residency.give_way(self.load_device, float("inf"))
+            self._give_way(float("inf"))
         return super().detach(unpatch_all)
 
     def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> None:
         if unpatch_weights:
-            self.residency.set_patches({})
+            self._set_patches({})
         super().unpatch_model(None, unpatch_weights)
         if unpatch_weights and device_to is not None:
             self._move_real_tensors(device_to)
@@ -148,7 +174,7 @@ class StagedPatcher(ModelPatcher):
         patches = self.get_combined_hook_patches(hooks)
         if patches:
             slots = self._slots()
-            self.residency.set_overlays(
+            self._set_overlays(
                 {slots[key]: merging.hook_merge(self, key, hooks, patches) for key in patches if key in slots}
             )
             if patches.keys() - slots.keys():
@@ -158,7 +184,7 @@ class StagedPatcher(ModelPatcher):
         self.current_hooks = hooks
 
     def unpatch_hooks(self, *args: Any, **kwargs: Any) -> None:
-        self.residency.set_overlays({})
+        self._set_overlays({})
         super().unpatch_hooks(*args, **kwargs)
 
     def _patch_real_hook_weights(self, hooks: Any, patches: dict[str, Any]) -> None:
@@ -168,8 +194,8 @@ class StagedPatcher(ModelPatcher):
                 self.patch_hook_weight_to_device(hooks, patches, key, originals, None)
 
     def _load(self, device: torch.device, weights_allowance: float) -> None:
-        residency = self.residency
-        residency.unbind()
+        for residency in self.residencies:
+            residency.unbind()
         self.unpatch_hooks()
         for key, backup in self.backup.items():
             comfy.utils.set_attr_param(self.model, key, backup.weight)
@@ -186,24 +212,38 @@ class StagedPatcher(ModelPatcher):
                         patches[slots[key]] = patch
                     else:
                         real_keys.append(key)
-        residency.set_patches(patches)
+        self._set_patches(patches)
         # Models read a resized weight's shape, so it stays real for as long as the patch is on.
         for key in real_keys:
             merging.patch_for_good(self, key, slots.get(key), device)
 
-        activate(residency, device, weights_allowance)
+        self._activate(device, weights_allowance)
         self.model.current_weight_patches_uuid = self.patches_uuid
         self.model.model_loaded_weight_memory = self.loaded_size()
         for callback in self.get_all_callbacks(CallbacksMP.ON_LOAD):
             callback(self, device, weights_allowance, False, False)
         self.apply_hooks(self.forced_hooks, force_apply=True)
 
+    def _activate(self, device: torch.device, weights_allowance: float) -> None:
+        activate(self.residency, device, weights_allowance)
+
+    def _give_way(self, size_bytes: float) -> int:
+        return self.residency.give_way(self.load_device, size_bytes)
+
+    def _set_patches(self, patches: dict[Slot, Patch]) -> None:
+        for residency in self.residencies:
+            residency.set_patches(patches)
+
+    def _set_overlays(self, overlays: dict[Slot, Merge]) -> None:
+        for residency in self.residencies:
+            residency.set_overlays(overlays)
+
     def _patch_for(self, key: str) -> Patch | None:
         return Patch(self.patches_uuid, merging.patch_merge(self, key)) if key in self.patches else None
 
     def _slots(self) -> dict[str, Slot]:
         """The managed slots, by their keys in the model as it is now patched."""
-        layers = {layer.module(): layer for layer in self.residency.layers}
+        layers = {layer.module(): layer for residency in self.residencies for layer in residency.layers}
         return {
             f"{prefix}.{slot.name}" if prefix else slot.name: slot
             for prefix, module in self.model.named_modules(remove_duplicate=False)
@@ -213,9 +253,4 @@ class StagedPatcher(ModelPatcher):
 
     def _move_real_tensors(self, device: torch.device) -> None:
         self.model.device = device
-        for module in self.model.modules():
-            for table, name, tensor in own_tensors(module):
-                if tensor.device != device and not isinstance(leaves(tensor)[0], Placeholder):
-                    moved = tensor.to(device)
-                    is_parameter = isinstance(tensor, torch.nn.Parameter)
-                    table[name] = torch.nn.Parameter(moved, requires_grad=False) if is_parameter else moved
+        move_real_tensors(self.model, device)

@@ -3,6 +3,13 @@
 from typing import Any
 
 import server
+from comfy_execution.utils import get_executing_context
+
+
+def executing_node_id() -> str:
+    """Empty outside any prompt."""
+    context = get_executing_context()
+    return str(context.node_id) if context else ""
 
 
 def running_prompts() -> dict[str, dict[str, Any]]:

@@ -6,6 +6,7 @@ The Loader builds them to run. The analyzer builds twins of them in the same way
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import comfy.model_management as management
@@ -21,6 +22,7 @@ from .detection import ModelFile, clip_type_for, inspect_file
 from .missing import Missing
 from .settings import Settings, resolve
 from .target import Target
+from .units import Unit, units_of
 
 _ROLE_OF_PART = {
     Part.DIFFUSION: Role.DIFFUSION,
@@ -45,6 +47,10 @@ class Built:
     layers: list[Layer]
     parts: tuple[Settings, ...]  # as far as the model could follow them
 
+    @cached_property
+    def units(self) -> tuple[Unit, ...]:
+        return units_of(self.model, self.layers, self.parts)
+
 
 Outputs = dict[Role, tuple[Recipe, Built] | Missing]
 
@@ -58,7 +64,11 @@ def inspect_files(configs: Sequence[ModelConfig]) -> list[ModelFile]:
 
 
 def assemble(
-    files: Sequence[ModelFile], clip_type: str, target: Target, make: Callable[[Recipe], Built | None]
+    files: Sequence[ModelFile],
+    clip_type: str,
+    target: Target,
+    make: Callable[[Recipe], Built | None],
+    node_id: str,
 ) -> Outputs:
     """`make` is `build`, or a cache in front of it."""
     by_role = {role: _files_for(role, files) for role in Role}
@@ -68,7 +78,7 @@ def assemble(
         built = None
         if chosen:
             with _blaming([file.config for file in chosen]):
-                recipe = _recipe(role, chosen, clip_type, model_config, target)
+                recipe = _recipe(role, chosen, clip_type, model_config, target, node_id)
                 built = make(recipe)
             if built is None and not _is_whole_checkpoint(chosen[0]):
                 config = chosen[0].config
@@ -76,6 +86,8 @@ def assemble(
                     f"part is {config.part.value}, but ComfyUI finds none in {config.title}. Choose another "
                     "part or file in its ModelConfig."
                 )
+            if built is not None and len(built.units) == 1:
+                _check_one_device(recipe.parts, target)
         if built is not None and role is Role.DIFFUSION:
             model_config = built.model.model_config
         outputs[role] = _missing(role, by_role) if built is None else (recipe, built)
@@ -99,20 +111,31 @@ def build(recipe: Recipe, to_run: bool) -> Built | None:
         )
 
 
-def _recipe(role: Role, files: list[ModelFile], clip_type: str, model_config: Any, target: Target) -> Recipe:
-    parts = tuple(resolve(file, role, target) for file in files)
+def _recipe(
+    role: Role, files: list[ModelFile], clip_type: str, model_config: Any, target: Target, node_id: str
+) -> Recipe:
+    name = f"{node_id}:{role.value}"
+    parts = tuple(
+        resolve(file, role, target, (f"{name}:{number}", name) if len(files) > 1 else (name,))
+        for number, file in enumerate(files, 1)
+    )
     if role is not Role.TEXT_ENCODER:
         return Recipe(role, parts)
-    for part in parts[1:]:
-        if part.device != parts[0].device:
-            raise StagehandError(
-                f"{parts[0].component.title} computes on {parts[0].device} and {part.component.title} on "
-                f"{part.device}, but they form one CLIP. Give them the same computation_device.",
-                "conflict",
-            )
     model_config = model_config or next((file.checkpoint for file in files if file.checkpoint), None)
     with deferring():
         return Recipe(role, parts, clip_type_for(clip_type, files, model_config))
+
+
+def _check_one_device(parts: Sequence[Settings], target: Target) -> None:
+    first, name_of = parts[0], target.machine.name_of
+    for part in parts[1:]:
+        if part.device != first.device:
+            raise StagehandError(
+                f"{first.component.title} computes on {name_of(first.device)} and {part.component.title} on "
+                f"{name_of(part.device)}, but they form one text encoder. Give them the same "
+                "computation_device, or the same override.",
+                "conflict",
+            )
 
 
 def _missing(role: Role, by_role: dict[Role, list[ModelFile]]) -> Missing:

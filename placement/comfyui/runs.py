@@ -1,4 +1,4 @@
-"""Each run's limit and report."""
+"""Each run's limit, Policy and report."""
 
 import logging
 import time
@@ -12,13 +12,16 @@ from comfy_execution.utils import get_executing_context
 
 from ..config import Limit
 from ..devices.machine import CPU, Machine
+from ..planning.budget import caution_bytes
 from ..planning.footprints import Way, Working
 from ..planning.plan import Plan
+from ..policy import Policy
 from ..recent import Recent
 from ..runtime.meter import Meter
 from ..runtime.report import RunReport, StageReport
-from .memory import LEDGER, survey
+from .memory import LEDGER, card_reserve_bytes, survey
 from .queue import running_prompts
+from .seating import Seating, seat_models
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +32,7 @@ _POLL_SECONDS = 0.2
 
 # By node and kind, the plan for stages whose model is not Stagehand's and so gets none when it starts.
 _Expected = dict[tuple[str, str], tuple[Mapping[torch.device, int], Working]]
-_Outlook = tuple[Limit, _Expected]
+_Outlook = tuple[Limit, _Expected, Seating | None]
 
 
 @dataclass
@@ -37,8 +40,18 @@ class Run:
     machine: Machine
     limit: Limit = field(default_factory=Limit)
     expected: _Expected = field(default_factory=dict)
+    seating: Seating | None = None  # None if it has no plan
     report: RunReport = field(default_factory=RunReport)
     open: tuple[StageReport, Meter] | None = None
+
+    @property
+    def policy(self) -> Policy | None:
+        return self.seating.policy if self.seating else None
+
+    def reserves(self) -> dict[torch.device, int]:
+        reserve = card_reserve_bytes(self.policy)
+        cards = self.machine.visible.items()
+        return {device: reserve + caution_bytes(card) for device, card in cards if device != self.machine.ram}
 
     def planned(self, peak_bytes: Mapping[torch.device, int], working: Working) -> None:
         """Notes a plan for the stage that is being recorded. A stage of several passes keeps the largest."""
@@ -66,7 +79,7 @@ class Runs:
         self._queued: Recent[_Outlook] = Recent(_MAX_QUEUED)
         self._runs: Recent[Run] = Recent(KEPT_RUNS)
 
-    def expect(self, prompt_id: str, plan: Plan) -> None:
+    def expect(self, prompt_id: str, plan: Plan, seating: Seating) -> None:
         """Keeps the little that a queued prompt's run needs of its plan."""
         managed = {each.footprint.id for each in plan.components if each.footprint.managed}
         stock: _Expected = {
@@ -79,11 +92,11 @@ class Runs:
         }
         self._runs.pop(prompt_id)  # a client may choose the id, and use it again
         self._queued.pop(prompt_id)
-        self._queued.get_or_make(prompt_id, lambda: (plan.limit, stock))
+        self._queued.get_or_make(prompt_id, lambda: (plan.limit, stock, seating))
 
     def report(self, prompt_id: str) -> RunReport | None:
         run = self._runs.get(prompt_id)
-        return run.report if run else None
+        return run.report if run and (run.report.stages or run.open) else None
 
     def current(self, limit: Limit | None = None) -> Run:
         """Also puts the run's limit in force. `limit` adds one that reading the graph may not have shown."""
@@ -93,6 +106,7 @@ class Runs:
         else:
             run = self._runs.get_or_make(context.prompt_id, lambda: self._begin(context.prompt_id))
         LEDGER.limit = run.limit = run.limit.and_also(limit or Limit())
+        LEDGER.reserves = run.reserves()
         return run
 
     @contextmanager
@@ -130,8 +144,8 @@ class Runs:
                 stages.append(stage)
 
     def _begin(self, prompt_id: str) -> Run:
-        limit, expected = self._queued.pop(prompt_id) or (Limit(), {})
-        run = Run(survey(), limit, expected)
+        run = Run(survey(), *(self._queued.pop(prompt_id) or (Limit(), {}, None)))
+        seat_models(run.seating)
         if prompt_id in running_prompts():
             server.PromptServer.instance.loop.call_soon_threadsafe(_log_when_done, prompt_id, run.report)
         return run

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import astuple, dataclass, replace
 
 import torch
 
 from ..config import Keyword, Role, Stage, dtype_name
 from ..devices.machine import CPU
-from ..devices.names import find_device
 from ..errors import Finding, StagehandError
 from ..planning.footprints import Place, Places
 from ..planning.rounding import FP8_DTYPES
@@ -29,7 +28,13 @@ _COMPUTE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 class Settings:
     file: ModelFile
     component: Component
+    ids: tuple[str, ...]  # in plans: its own if the role has several files, then the role's
     device: torch.device
+    alike: torch.device  # the first card that ComfyUI builds the same model for
+    follows_policy: bool  # its VRAM Config leaves the compute device open
+    is_free: bool  # and so do the Policy's settings
+    why: str  # the Policy has it there, if it is not free
+    cap_bytes: int | None
     holding_dtypes: tuple[torch.dtype, ...]
     compute_dtype: torch.dtype | None  # None leaves it to ComfyUI
     notes: tuple[Finding, ...]  # what was adjusted, and why
@@ -55,7 +60,13 @@ class Settings:
 
     @property
     def build_device(self) -> torch.device:
-        return self.device if self.native_dtypes is None else CPU
+        return self.alike if self.native_dtypes is None else CPU
+
+    @property
+    def build(self) -> Hashable:
+        """What a built model is tied to. Its card is not: the stages that are on it move along."""
+        places = astuple(self.component.places)
+        return str(self.alike), *(None if place == self.device else str(place) for place in places)
 
     def noting(self, note: str, code: str = "adjusted") -> Settings:
         return replace(self, notes=(*self.notes, Finding(code, note)))
@@ -86,24 +97,51 @@ class Settings:
             log.warning("Stagehand: %s: %s.", self.component.title, note.message)
 
 
-def resolve(file: ModelFile, role: Role, target: Target) -> Settings:
+def resolve(file: ModelFile, role: Role, target: Target, ids: tuple[str, ...]) -> Settings:
     config, title = file.config.vram_config, file.config.title
-    machine, main = target.machine, target.machine.main
+    roster, machine, main = target.roster, target.machine, target.machine.main
     warnings: list[Finding] = []
     notes: list[str] = []
 
-    def place(stage: Stage) -> Place:
-        name = config[stage].device
-        if name in ("disk", "auto"):
-            return Keyword(name)
+    def find(stage: Stage, cuda: torch.device) -> torch.device:
         try:
-            return find_device(name, machine, f"{stage.value}_device", warnings.append)
+            found = roster.find(config[stage].device, f"{stage.value}_device", warnings.append, cuda)
+            if stage is Stage.COMPUTATION:
+                roster.check_compute(found, "computation_device")
+            return found
         except StagehandError as error:
             raise error.prefixed(f"in the VRAM Config of {title}, ") from None
 
-    places, device = Places(*map(place, _HOLDING)), place(Stage.COMPUTATION)
-    if not isinstance(device, torch.device):
-        device = target.vae_device() if role is Role.VAE else main
+    def place(stage: Stage) -> Place:
+        name = config[stage].device
+        return Keyword(name) if name in ("disk", "auto") else find(stage, card)
+
+    override, sent_to = roster.override_for(names_of(file, role, ids), title) or (None, None)
+    computation = config.computation.device
+    cpu_vae = computation == "auto" and role is Role.VAE and target.vae_device() == CPU != main
+    follows_policy = computation in ("cuda", "auto") and not (cpu_vae and not override)
+    is_free = roster.spreads and follows_policy and not override
+    card = device = roster.primary
+    if is_free:
+        assigned = (target.assigned[each] for each in ids if each in target.assigned)
+        card = device = next(assigned, target.trial or roster.primary)
+        why = ""
+    elif follows_policy:
+        card = device = sent_to or roster.primary
+        why = f"The override {override} places it." if override else "The Policy has one device for all."
+    elif cpu_vae:
+        device, why = CPU, "ComfyUI was started with --cpu-vae."
+    else:
+        device, why = find(Stage.COMPUTATION, roster.primary), "Its VRAM Config names its device."
+        if sent_to not in (None, device):
+            raise StagehandError(
+                f"the VRAM Config of {title} has computation_device {computation}, but the Policy has the "
+                f"override {override}. Remove the override, or set computation_device to cuda.",
+                "conflict",
+            )
+    is_capped = roster.policy and follows_policy and device == CPU and roster.policy.allow_cpu
+
+    places = Places(*map(place, _HOLDING))
     if main == CPU and any(config[stage].device == "cuda" for stage in Stage):
         notes.append("ComfyUI runs without a GPU, so cuda is the CPU")
     if machine.ram != CPU:
@@ -132,7 +170,13 @@ def resolve(file: ModelFile, role: Role, target: Target) -> Settings:
     settings = Settings(
         file,
         Component(title, places),
+        ids,
         device,
+        target.alike(device),
+        follows_policy,
+        is_free,
+        why if roster.policy else "",
+        (roster.policy.cpu_bytes or None) if roster.policy and is_capped else None,
         tuple(holding),
         compute_dtype,
         (*warnings, *(Finding("adjusted", note) for note in notes)),
@@ -140,6 +184,11 @@ def resolve(file: ModelFile, role: Role, target: Target) -> Settings:
         None if target.is_live else target.compute_dtypes(device),
     )
     return _for_role(_for_device(settings, target), role)
+
+
+def names_of(file: ModelFile, role: Role, ids: Sequence[str]) -> list[str]:
+    """What an override can call it."""
+    return [role.value, *filter(None, [file.config.label]), file.config.name, *ids]
 
 
 def _stored_dtype(file: ModelFile) -> torch.dtype:

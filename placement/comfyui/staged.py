@@ -6,20 +6,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import comfy.sampler_helpers
 import comfy.samplers
 import comfy.sd
+import torch
 from comfy.patcher_extension import WrappersMP
 
 from ..planning.footprints import Estimate, Way
 from .activation import Pass, announced, pass_of
+from .ensemble import EnsemblePatcher
+from .guests import brought_along, guests_of
+from .memory import MORE_THAN_ANY_DEVICE, on_device
 from .passes.sampling import Sampling, sampling
 from .passes.text import encoding
 from .patcher import StagedPatcher, residency_of
 from .recipes import Recipe
 
 _WRAPPER_KEY = "stagehand"
-_MORE_THAN_ANY_DEVICE = 1e20
 _HARMLESS_OBJECT_PATCHES = {"model_sampling", "manual_cast_dtype", "latent_format"}
 
 
@@ -49,7 +51,11 @@ class _Sampler:
         if residency_of(guider.model_patcher) is not self._residency():  # a node copied the wrapper
             return executor(noise, *args, **kwargs)
         shapes = kwargs.get("latent_shapes") or [noise.shape]
-        with announced(guider.model_patcher.residency, lambda: self._describe(guider, shapes)):
+        patcher = guider.model_patcher
+        with (
+            brought_along(guider),
+            announced(patcher.residency, patcher.load_device, lambda: self._describe(guider, shapes)),
+        ):
             return executor(noise, *args, **kwargs)
 
     def memory_required(self, *args: Any, **kwargs: Any) -> Any:
@@ -61,7 +67,7 @@ class _Sampler:
             return current.asked_bytes(residency.device)
         if current and residency.running:
             if current.working.way is Way.SPLIT:
-                return _MORE_THAN_ANY_DEVICE
+                return MORE_THAN_ANY_DEVICE
             if self._is_plain and current.working.estimate is Estimate.TRACED:
                 return 0
         return type(model).memory_required(model, *args, **kwargs)
@@ -75,8 +81,7 @@ class _Sampler:
         work = Sampling.of(shapes, [cond for each in conds.values() for cond in each], _is_altered(patcher))
         self._is_plain = work.is_plain
         demand = sampling(self._recipe, patcher.load_device, work, _compute_dtype(patcher) == self._dtype)
-        guests = comfy.sampler_helpers.get_additional_models(guider.conds, patcher.model_dtype())[0]
-        return Pass(demand, [each for each in guests if not isinstance(each, StagedPatcher)])
+        return Pass(demand, guests_of(guider))
 
 
 def _is_altered(patcher: Any) -> bool:
@@ -110,15 +115,21 @@ class StagedCLIP(comfy.sd.CLIP):
         with self._encoding(tokens):
             return super().encode_from_tokens_scheduled(tokens, *args, **kwargs)
 
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
-        with self.patcher.running():
-            return super().generate(*args, **kwargs)
+    def generate(self, tokens: Any, *args: Any, **kwargs: Any) -> Any:
+        patcher = self.patcher
+        is_ensemble = isinstance(patcher, EnsemblePatcher)
+        with on_device(patcher.load_device), self._encoding(tokens) if is_ensemble else patcher.running():
+            return super().generate(tokens, *args, **kwargs)
 
     @contextmanager
     def _encoding(self, tokens: Any) -> Iterator[None]:
-        patcher = self.patcher
-        with (
-            announced(patcher.residency, lambda: Pass(encoding(self.recipe, patcher.load_device, tokens))),
-            patcher.running(),
-        ):
-            yield
+        def describe(unit: int | None, device: torch.device) -> Pass:
+            return Pass(encoding(self.recipe, device, tokens, unit))
+
+        patcher, device = self.patcher, self.patcher.load_device
+        if isinstance(patcher, EnsemblePatcher):
+            with patcher.taking_turns(describe):
+                yield
+        else:
+            with announced(patcher.residency, device, lambda: describe(None, device)), patcher.running():
+                yield

@@ -17,7 +17,7 @@ def stage(kind: str, patcher: object) -> Iterator[None]:
     """Other models go to their offload stage first, and this one afterwards. Stock's code activates it."""
     residency = residency_of(patcher)
     RUNS.current(residency.limit if residency else None)
-    LEDGER.offload_all(keep=residency)
+    LEDGER.offload_all(keep=getattr(patcher, "residencies", ()))
     with RUNS.recording(kind):
         try:
             yield

@@ -1,28 +1,48 @@
-"""The machine that settings are resolved for, and what ComfyUI does on its devices."""
+"""The machine and Policy that settings are resolved for, and what ComfyUI does on its devices."""
 
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
 
 import comfy.model_management as management
 import torch
 
 from ..devices.machine import CPU, Machine
-from .memory import card_reserve_bytes, survey
+from ..planning.roster import Roster
+from .memory import card_reserve_bytes
 
 
 @dataclass(frozen=True)
 class Target:
     """On the live machine ComfyUI answers. For a described one, its defaults for such a card do."""
 
-    machine: Machine
+    roster: Roster
     is_live: bool
+    assigned: Mapping[str, torch.device] = field(default_factory=dict)  # by component id
+    trial: torch.device | None = None  # the card to try free components on, before any is assigned
 
-    @classmethod
-    def live(cls) -> "Target":
-        return cls(survey(), is_live=True)
+    @property
+    def machine(self) -> Machine:
+        return self.roster.machine
 
     @property
     def reserve_bytes(self) -> int:
-        return card_reserve_bytes()
+        return card_reserve_bytes(self.roster.policy)
+
+    def without_policy(self) -> "Target":
+        return Target(Roster.of(self.machine), self.is_live)
+
+    def alike(self, device: torch.device) -> torch.device:
+        """The first card that ComfyUI builds the same model for. A model can move between such cards."""
+        machine = self.machine
+        if device in (CPU, machine.main):
+            return device
+        cards = (machine.main, *sorted(machine.visible, key=machine.id_of))
+        return next(
+            card for card in cards if card != CPU and self._abilities(card) == self._abilities(device)
+        )
+
+    def _abilities(self, card: torch.device) -> Hashable:
+        return self.compute_dtypes(card), self.multiplies_fp8(card), card == self.machine.ram
 
     def vae_device(self) -> torch.device:
         return torch.device(management.vae_device()) if self.is_live else self.machine.main

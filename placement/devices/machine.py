@@ -38,6 +38,11 @@ class Host:
         limit = self.cgroup_limit_bytes
         return self.total_bytes if limit is None else min(self.total_bytes, limit)
 
+    @property
+    def usable_bytes(self) -> int:
+        """The most that this process can have now."""
+        return min(self.available_bytes + self.reclaimable_bytes, self.size_bytes)
+
 
 @dataclass(frozen=True)
 class Machine:

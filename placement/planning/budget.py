@@ -1,13 +1,18 @@
 """How much of a device a stage may have, and what a back end takes besides tensors."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from enum import Enum
 
 import torch
 
-from ..devices.machine import CPU, Host
+from ..config import Limit
+from ..devices.machine import CPU, Card, Host, Machine
+from ..policy import DEFAULT_RESERVE_MB
 from ..units import GIB, MIB
 
-CARD_RESERVE_BYTES = GIB
+CARD_RESERVE_BYTES = DEFAULT_RESERVE_MB * MIB
 CONTEXT_BYTES = 512 * MIB  # of a card that this process has not used yet
 STAGING_BYTES = 64 * MIB
 _LITTLE_BYTES = 256 * MIB
@@ -36,6 +41,36 @@ def host_reserve_bytes(host: Host) -> int:
     return max(min(2 * GIB, host.size_bytes // 4), host.size_bytes // 10)
 
 
+def caution_bytes(card: Card) -> int:
+    """What is left free, beyond the reserve, for other programs on a card to grow into."""
+    if not card.foreign_pids or card.total_bytes is None or card.free_bytes is None:
+        return 0
+    theirs = card.total_bytes - card.free_bytes - (card.reclaimable_bytes or 0)
+    return min(max(theirs // 4, _LITTLE_BYTES), card.total_bytes // 10)
+
+
+def usable_bytes(machine: Machine, device: torch.device) -> int:
+    """The most that this process can have on a device."""
+    host, card = machine.host, machine.visible.get(device)
+    if card is None:
+        return host.usable_bytes
+    reclaimable = card.reclaimable_bytes or 0
+    if device == machine.ram:
+        return min(host.usable_bytes + reclaimable, card.total_bytes or host.size_bytes, host.size_bytes)
+    if card.free_bytes is None and card.total_bytes is None:
+        return host.usable_bytes  # nothing is known, so assume no less than the host has
+    free = (card.total_bytes or 0) - reclaimable if card.free_bytes is None else card.free_bytes
+    return free + reclaimable - (0 if device == machine.main or reclaimable else CONTEXT_BYTES)
+
+
+class Bound(Enum):
+    """What sets a room's capacity."""
+
+    DEVICE = "device"
+    LIMIT = "limit"
+    POLICY = "policy"
+
+
 @dataclass(frozen=True)
 class Room:
     """What one stage can have on a device, its model's present copies included."""
@@ -44,12 +79,20 @@ class Room:
     budget_bytes: int  # with resting models evicted; optional weights stay within this
     reach_bytes: int  # with the reserve used too; an estimate above this earns a warning
     capacity_bytes: int  # with nothing else there at all; a lower bound above this is refused
-    limited: bool = False  # by a VRAM Limit rather than by the device
+    bound: Bound = Bound.DEVICE
 
     @property
     def fit_bytes(self) -> int:
         """A stage that needs more looks for a smaller way. A little is not worth that, reserve or not."""
         return min(self.reach_bytes, max(self.budget_bytes, _LITTLE_BYTES))
+
+    def capped(self, cap_bytes: int | None) -> Room:
+        """For a component that a Policy allows only so much RAM."""
+        if cap_bytes is None:
+            return self
+        sizes = (self.spare_bytes, self.budget_bytes, self.reach_bytes, self.capacity_bytes)
+        spare, budget, reach, capacity = (min(size, cap_bytes) for size in sizes)
+        return Room(spare, budget, reach, capacity, Bound.POLICY if reach < self.reach_bytes else self.bound)
 
 
 def room_of(
@@ -58,4 +101,20 @@ def room_of(
     """`usable_bytes` is what the process can have in all, and `other_bytes` what it holds beside models."""
     capacity = usable_bytes if limit_bytes is None else min(usable_bytes, limit_bytes)
     budget = min(usable_bytes - reserve_bytes, capacity) - other_bytes
-    return Room(budget - resting_bytes, budget, capacity - other_bytes, capacity, capacity < usable_bytes)
+    bound = Bound.LIMIT if capacity < usable_bytes else Bound.DEVICE
+    return Room(budget - resting_bytes, budget, capacity - other_bytes, capacity, bound)
+
+
+def room_on(
+    machine: Machine,
+    pool: torch.device,
+    card_reserve_bytes: int,
+    limit: Limit,
+    other_bytes: int = 0,
+    resting_bytes: int = 0,
+) -> Room:
+    if is_ram := pool == machine.ram:
+        reserve = host_reserve_bytes(machine.host)
+    else:
+        reserve = card_reserve_bytes + caution_bytes(machine.visible[pool])
+    return room_of(usable_bytes(machine, pool), reserve, limit.on(pool, is_ram), other_bytes, resting_bytes)

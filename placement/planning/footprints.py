@@ -109,6 +109,9 @@ class ComponentFootprint:
     device: torch.device
     places: Places | None = None  # of its largest file
     dtypes: Mapping[Stage, str] = field(default_factory=dict)
+    is_free: bool = False  # for a Policy to put on any card
+    why: str = ""  # it computes there, if a Policy has a say
+    cap_bytes: int | None = None  # the RAM that a Policy allows it
 
 
 @dataclass(frozen=True)

@@ -21,28 +21,12 @@ from .stage_plan import StagePlan, devices_of, plan_stage, unbounded
 def plan_run(workload: Workload, machine: Machine, reserve_bytes: int = budget.CARD_RESERVE_BYTES) -> Plan:
     """A run from a cold start. What this ComfyUI holds counts as free. `reserve_bytes` is for each card."""
     run = _Run(workload, machine, reserve_bytes)
-    for step in workload.steps:
+    for step, following in zip(workload.steps, (*workload.steps[1:], None), strict=False):
         if isinstance(step, Release):
             run.release(step.components)
         else:
-            run.add(step)
+            run.add(step, ends_node=getattr(following, "node_id", None) != step.node_id)
     return run.plan()
-
-
-def usable_bytes(machine: Machine, device: torch.device) -> int:
-    """The most that this process can have on a device."""
-    host = machine.host
-    ram = min(host.available_bytes + host.reclaimable_bytes, host.size_bytes)
-    card = machine.visible.get(device)
-    if card is None:
-        return ram
-    reclaimable = card.reclaimable_bytes or 0
-    if device == machine.ram:
-        return min(ram + reclaimable, card.total_bytes or host.size_bytes, host.size_bytes)
-    if card.free_bytes is None and card.total_bytes is None:
-        return ram  # nothing is known, so assume no less than the host has
-    free = (card.total_bytes or 0) - reclaimable if card.free_bytes is None else card.free_bytes
-    return free + reclaimable - (0 if device == machine.main or reclaimable else budget.CONTEXT_BYTES)
 
 
 class _Run:
@@ -61,13 +45,15 @@ class _Run:
             name: each.weight_bytes for name, each in workload.components.items() if not each.managed
         }
 
-    def add(self, stage: StageFootprint) -> None:
+    def add(self, stage: StageFootprint, ends_node: bool) -> None:
+        """A node has a stage for each text encoder, and they go to their offload stage together."""
         machine, compute = self._machine, stage.device
         own = stage.components[0] if stage.layers else None
         self._result_bytes += stage.earlier_bytes
         if stage.staged:
-            for name in [name for name in self._active if name != own]:
-                self._offload(name)
+            for name, (earlier, _) in list(self._active.items()):
+                if name != own and earlier.node_id != stage.node_id:
+                    self._offload(name)
         in_ram = self._held.get(CPU, {}).get(own or "", 0)
         for held in self._held.values():
             for name in stage.components:
@@ -77,7 +63,9 @@ class _Run:
         rooms = {device: self._room(device, limit) for device in devices_of(stage.layers, compute)}
         guests = self._guests(stage, rooms[compute])
         taken = sum(guests.values())
-        room = rooms[compute]
+        room = rooms[compute].capped(
+            self._workload.components[own].cap_bytes if own and compute == CPU else None
+        )
         rooms[compute] = replace(
             room, spare_bytes=room.spare_bytes - taken, budget_bytes=room.budget_bytes - taken
         )
@@ -100,7 +88,7 @@ class _Run:
             self._hold(own, stage, plan.holders)
             self._active[own] = stage, plan
             self._planned.setdefault(own, self._decided(self._workload.components[own], plan, compute))
-        if stage.staged:
+        if stage.staged and ends_node:
             for name in list(self._active):
                 self._offload(name)
 
@@ -118,8 +106,7 @@ class _Run:
         used = {device for stage in self._stages for device in stage.usage}
         for device, card in sorted(self._machine.visible.items(), key=lambda item: item[1].uuid):
             if device in used and card.foreign_pids:
-                message = f"Another program uses {card.name}. The plan holds only while it takes no more."
-                self._warnings.append(Finding("foreign_process", message))
+                self._warnings.append(wording.foreign_finding(card))
         blockers, warnings = (tuple(dict.fromkeys(each)) for each in (self._blockers, self._warnings))
         return Plan(
             self._machine, self._workload.limit, tuple(components), tuple(self._stages), blockers, warnings
@@ -130,13 +117,8 @@ class _Run:
         pool = machine.pool(device)
         is_ram = pool == machine.ram
         other = self._process_bytes() + self._result_bytes + sum(self._stock.values()) if is_ram else 0
-        return budget.room_of(
-            usable_bytes(machine, pool),
-            budget.host_reserve_bytes(machine.host) if is_ram else self._reserve_bytes,
-            limit.on(pool, is_ram),
-            other,
-            sum(self._held.get(pool, {}).values()),
-        )
+        resting = sum(self._held.get(pool, {}).values())
+        return budget.room_on(machine, pool, self._reserve_bytes, limit, other, resting)
 
     def _process_bytes(self) -> int:
         allowance = budget.allowance(self._machine.main)
@@ -259,7 +241,7 @@ class _Run:
         for stage in chosen:
             if (named := getattr(places, stage.value)) is not Keyword.AUTO:
                 chosen[stage] = named
-        reason = wording.reason(plan, places, compute, self._machine)
+        reason = f"{component.why} {wording.reason(plan, places, compute, self._machine)}".strip()
         return PlannedComponent(component, {**chosen, Stage.COMPUTATION: compute}, reason)
 
     def _unmanaged(self, component: ComponentFootprint) -> PlannedComponent:

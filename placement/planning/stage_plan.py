@@ -11,7 +11,7 @@ import torch
 from ..config import Keyword
 from ..devices.machine import CPU
 from ..units import MIB
-from .budget import STAGING_BYTES, Room, allowance
+from .budget import STAGING_BYTES, Bound, Room, allowance
 from .footprints import LayerFootprint, Moment, Working
 from .homes import Homes, find_homes, offload_copy
 
@@ -33,7 +33,7 @@ class Shortfall:
     needed_bytes: int
     available_bytes: int
     certain: bool  # of a lower bound, not an estimate
-    limited: bool
+    bound: Bound
     title: str = ""  # of the file that is the cause
 
 
@@ -258,7 +258,7 @@ class _Attempt:
             for cause, beside, title in bounds:
                 least, capacity = required[device] + beside, max(room.capacity_bytes, 0)
                 if least > capacity:
-                    refusals.append(Shortfall(device, cause, least, capacity, True, room.limited, title))
+                    refusals.append(Shortfall(device, cause, least, capacity, True, room.bound, title))
                     break
         return tuple(refusals)
 
@@ -270,5 +270,5 @@ class _Attempt:
                 cause = (
                     Cause.RESULT if is_result else Cause.WORKING if device == self.compute else Cause.ONLOAD
                 )
-                overruns.append(Shortfall(device, cause, size, max(room.reach_bytes, 0), False, room.limited))
+                overruns.append(Shortfall(device, cause, size, max(room.reach_bytes, 0), False, room.bound))
         return tuple(overruns)

@@ -3,9 +3,10 @@
 import torch
 
 from ..config import Keyword
-from ..devices.machine import CPU, Machine
+from ..devices.machine import CPU, Card, Machine
 from ..errors import Finding
 from ..units import size_text
+from .budget import Bound, caution_bytes
 from .footprints import Places, Way, Working
 from .stage_plan import Cause, Shortfall, StagePlan
 
@@ -23,9 +24,11 @@ def shortfall_finding(
         f"needs {'at least' if shortfall.certain else 'about'} {size_text(shortfall.needed_bytes)} "
         f"{where(shortfall.device, machine)}, where {size_text(shortfall.available_bytes)} can be had"
     )
-    more = "free memory there"
-    if shortfall.limited:
-        more = f"raise {'ram_gb' if shortfall.device == CPU else 'vram_gb'} in the VRAM Limit"
+    more = {
+        Bound.DEVICE: "free memory there",
+        Bound.LIMIT: f"raise {'ram_gb' if shortfall.device == CPU else 'vram_gb'} in the VRAM Limit",
+        Bound.POLICY: "raise cpu_memory_mb in the Policy",
+    }[shortfall.bound]
     onload = f"onload_device to {'disk or auto' if in_ram else 'cpu, disk or auto'}"
     if shortfall.cause is Cause.ONLOAD:
         message = f"{shortfall.title or title} {figures}. Set {onload} in its VRAM Config, or {more}."
@@ -41,6 +44,13 @@ def shortfall_finding(
         message = f"{title} {figures}. {advice or 'Choose a smaller size or batch'}{weights}, or {more}."
     code = ("host_ram" if in_ram else "vram") if shortfall.certain else "tight"
     return Finding(code, message, node_id)
+
+
+def foreign_finding(card: Card) -> Finding:
+    caution = caution_bytes(card)
+    kept = f" {size_text(caution)} more than the reserve is left free for it." if caution else ""
+    message = f"Another program uses {card.name}.{kept} The run can fail if that program takes much more."
+    return Finding("foreign_process", message)
 
 
 def picture_text(frames: int, height: int, width: int) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Container, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol
@@ -44,6 +45,7 @@ class Ledger:
     def __init__(self, surroundings: Surroundings) -> None:
         self.surroundings = surroundings
         self.limit = Limit()  # of the run that is under way, or else the last one
+        self.reserves: Mapping[torch.device, int] = {}  # what that run leaves free on each card
         # Least recently used first. Weak, because a model's memory goes with its last user.
         self._models: weakref.WeakKeyDictionary[Residency, None] = weakref.WeakKeyDictionary()
 
@@ -63,6 +65,9 @@ class Ledger:
     def limit_on(self, device: torch.device) -> int | None:
         is_ram = CPU in self.pool(device)
         return self.limit.on(self.surroundings.ram if is_ram else device, is_ram)
+
+    def reserve_bytes(self, device: torch.device) -> int:
+        return self.reserves[device] if device in self.reserves else self.surroundings.reserve_bytes(device)
 
     def beside_bytes(self, model: Residency, device: torch.device) -> int:
         """What the process holds there that is not this model's."""
@@ -85,7 +90,7 @@ class Ledger:
         fixed = max(running, sum(map(used_bytes, pool)) - own - resting)
         device = CPU if CPU in pool else device
         attainable = self.surroundings.free_bytes(device) + own + resting
-        reserve = self.surroundings.reserve_bytes(device)
+        reserve = self.reserve_bytes(device)
         room = room_of(attainable + fixed, reserve, self.limit_on(device), fixed + coming_bytes, resting)
         return replace(room, capacity_bytes=min(room.capacity_bytes - running, attainable))
 
@@ -98,7 +103,7 @@ class Ledger:
                     freed += model.give_way(each, size_bytes - freed)
         return freed
 
-    def offload_all(self, keep: Residency | None = None, refill: bool = True) -> None:
+    def offload_all(self, keep: Container[Residency] = (), refill: bool = True) -> None:
         for model in self.models:
-            if model is not keep:
+            if model not in keep:
                 model.offload(refill=refill)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import time
 import weakref
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Container, Iterable, Mapping, Sequence, Set
 
 import torch
 
@@ -44,8 +44,9 @@ class Residency:
         self.layers = layers
         self.files = files
         self.limit = limit  # of its Loader
-        self.device = self._configured_device = device
+        self.device = self._configured_device = device  # where it computes, or last did
         self.plan: StagePlan | None = None  # None in the offload stage
+        self.assign(device)
         self.running = False
         self._moving_s = 0.0
         self._ledger = ledger
@@ -61,6 +62,12 @@ class Residency:
     def waited_s(self) -> float:
         """How long compute has stood still for this model's weights, in all."""
         return self._moving_s + self._binder.waited_s
+
+    def assign(self, device: torch.device, cap_bytes: int | None = None) -> None:
+        """Sets where it computes unless a node says otherwise, and the most RAM that it may take for that."""
+        self.home, self._cap_bytes = device, cap_bytes
+        if self.plan is None:
+            self._compute_on(device)
 
     def bytes_on(self, device: torch.device) -> int:
         stream = self._binder.stream
@@ -101,16 +108,15 @@ class Residency:
             each: self._ledger.room(self, each, guest_bytes if each == device else 0)
             for each in stage_plan.devices_of(footprints, device)
         }
+        rooms[CPU] = rooms[CPU].capped(self._cap_bytes if device == CPU else None)
         unified = device == self._ledger.surroundings.ram != CPU
         return stage_plan.plan_stage(footprints, device, rooms, ways, unified)
 
     def onload(self, device: torch.device, plan: StagePlan, guest_bytes: int = 0) -> None:
         """Make room and move the weights."""
         self._ledger.touch(self)
-        self.device, self.plan = device, plan
-        for layer in self.layers:
-            for slot in layer.all_slots:
-                slot.compute_on(device)
+        self.plan = plan
+        self._compute_on(device)
         start = time.perf_counter()
         # Cards first: what they evict may land in RAM.
         for each in sorted(plan.needed_bytes, key=lambda each: each == CPU):
@@ -128,7 +134,7 @@ class Residency:
         self.running = False
         self.unbind()
 
-    def offload(self, refill: bool = True, avoid: torch.device | None = None) -> None:
+    def offload(self, refill: bool = True, avoid: Container[torch.device] = ()) -> None:
         """Go to the offload stage, as far as that works: it is a wish, and must not cost a finished result.
 
         Without `refill` nothing is read, so that an error ends at once. Nothing is put on `avoid`.
@@ -141,7 +147,7 @@ class Residency:
             self._footprints(self.device),
             [layer.devices() for layer in self.layers],
             self.device,
-            lambda place: self._unused_bytes(place) if refill and place != avoid else None,
+            lambda place: self._unused_bytes(place) if refill and place not in avoid else None,
         )
         trouble = None if all_fit else "There is no room for all of it."
         try:
@@ -159,7 +165,7 @@ class Residency:
         before = self.bytes_on(device)
         self.unbind()
         if not self.running:
-            self.offload(avoid=device)
+            self.offload(avoid={device})
         excess = size_bytes - (before - self.bytes_on(device))
         ram_left = 0 if CPU in self._ledger.pool(device) else self._unused_bytes(CPU)
         for index in reversed(spread(len(self.layers))):
@@ -176,11 +182,28 @@ class Residency:
         self._ledger.surroundings.return_memory()
         return before - self.bytes_on(device)
 
+    def leave(self, devices: Set[torch.device]) -> None:
+        """Give way on all of these at once, so that none is filled from another."""
+        if not self.running:
+            self.offload(avoid=devices)
+        for device in devices:
+            self.give_way(device, float("inf"))
+
+    def cards(self) -> set[torch.device]:
+        """Those that it may use, and those that it has left weights on."""
+        return self.devices().union(*(layer.devices() for layer in self.layers)) - {CPU}
+
     def release(self) -> None:
         """Hold nothing, whatever the offload stage says."""
         self.end_run()
         self.plan = None
         self._move([set()] * len(self.layers))
+
+    def _compute_on(self, device: torch.device) -> None:
+        self.device = device
+        for layer in self.layers:
+            for slot in layer.all_slots:
+                slot.compute_on(device)
 
     def _move(self, holders: Sequence[Set[torch.device]], fill: bool = True) -> None:
         """A cancel stops the filling, and ComfyUI raises it when the first layer runs."""

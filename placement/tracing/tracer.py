@@ -24,6 +24,7 @@ class Trace:
     layers: Mapping[str, Moment]
     least_bytes: int  # the peak outside attention, which ComfyUI can cut into smaller pieces
     result: Hashable  # its outline
+    spans: Mapping[str, Moment]  # the peak from each layer's start to the next one's
 
 
 class Tracer:
@@ -31,7 +32,9 @@ class Tracer:
         self.on_gpu = on_gpu
         self.mode = Weightless(MAX_OPERATIONS, on_gpu)
         self._moments: dict[str, Moment] = {}
+        self._spans: dict[str, Moment] = {}
         self._running = [_BETWEEN_LAYERS]
+        self._last_layer = _BETWEEN_LAYERS
         self._attention_bytes: dict[Hashable, int] = {}
 
     def run(self, layers: Mapping[str, torch.nn.Module], one_pass: Callable[[], Any]) -> Trace:
@@ -44,7 +47,8 @@ class Tracer:
         moments = self._moments
         peak = reduce(Moment.or_more, moments.values())
         least = max(moment.tensor_bytes for name, moment in moments.items() if name != _ATTENTION)
-        return Trace(peak, {name: moments[name] for name in moments if name in layers}, least, result)
+        of_layers = {name: moments[name] for name in moments if name in layers}
+        return Trace(peak, of_layers, least, result, self._spans)
 
     def attention(
         self, live: Callable[..., Any], fused: Callable[..., Any], *args: Any, **kwargs: Any
@@ -75,6 +79,7 @@ class Tracer:
     def _enter(self, name: str, *hook_arguments: Any) -> None:
         self._close_moment()
         self._running.append(name)
+        self._last_layer = self._last_layer if name == _ATTENTION else name
 
     def _leave(self, *hook_arguments: Any) -> None:
         self._close_moment()
@@ -83,3 +88,4 @@ class Tracer:
     def _close_moment(self) -> None:
         peak, name = self.mode.take_peak(), self._running[-1]
         self._moments[name] = peak.or_more(self._moments.get(name, peak))
+        self._spans[self._last_layer] = peak.or_more(self._spans.get(self._last_layer, peak))

@@ -9,8 +9,12 @@ from typing import Any, TypeVar
 from ...devices.machine import Machine
 from ...errors import Finding
 from ...planning.plan import Plan
+from ...planning.roster import Roster
 from ...planning.run_plan import plan_run
+from ..memory import survey
+from ..seating import Seating
 from ..target import Target
+from .placing import place
 from .prompt import Prompt
 from .reading import Reading
 from .walk import walk
@@ -26,6 +30,7 @@ class Analysis:
     plan: Plan
     needed: Collection[str]  # the nodes that are sure to run
     has_output: bool
+    seating: Seating
 
     def to_json(self) -> dict[str, Any]:
         return {"ready_to_run": self.plan.valid and self.has_output, "placement_plan": self.plan.to_json()}
@@ -34,17 +39,21 @@ class Analysis:
 def analyze(graph: Any, machine: Machine | None = None, outputs: Collection[str] | None = None) -> Analysis:
     """For this machine unless one is given, and for all output nodes unless some are."""
     prompt = Prompt(graph)
-    reading = Reading(Target(machine, is_live=False) if machine else Target.live(), prompt)
     roots = [each for each in prompt.output_ids() if outputs is None or each in outputs]
-    if not roots:
-        reading.warnings.append(
-            Finding("no_output", "The graph has no output node. Add one, such as Save Image.")
-        )
-    needed = walk(prompt, reading, roots or prompt.last_ids())
-    workload = reading.workload(needed)
+
+    def read(target: Target) -> Reading:
+        reading = Reading(target, prompt)
+        if not roots:
+            message = "The graph has no output node. Add one, such as Save Image."
+            reading.warnings.append(Finding("no_output", message))
+        reading.needed = walk(prompt, reading, roots or prompt.last_ids())
+        return reading
+
+    first = read(Target(Roster.of(machine or survey()), is_live=machine is None))
+    target, workload, seating = place(first, read)
     workload = replace(workload, blockers=(*prompt.unknown_types(), *workload.blockers))
     return Analysis(
-        plan_run(workload, reading.target.machine, reading.target.reserve_bytes), needed, bool(roots)
+        plan_run(workload, target.machine, target.reserve_bytes), first.needed, bool(roots), seating
     )
 
 

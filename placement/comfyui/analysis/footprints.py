@@ -1,7 +1,6 @@
 """The exact sizes of models, from the headers of their files."""
 
 import os
-import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
@@ -22,13 +21,14 @@ from ...weights.file import Identity, WeightFile
 from ..detection import ModelFile
 from ..recipes import Built, Recipe, inspect_files
 from ..twins import twin_key
+from ..units import Unit
 from .values import Model
 
 _FILES: Recent[ModelFile] = Recent(32)
 _HEADERS: Recent[WeightFile | None] = Recent(32)
 _PATCHED: Recent[frozenset[str]] = Recent(256)
 _LAYERS: Recent[tuple[LayerFootprint, ...]] = Recent(64)
-_SIZES: weakref.WeakKeyDictionary[torch.nn.Module, tuple[int, int, str, str]] = weakref.WeakKeyDictionary()
+_SIZES: Recent[tuple[int, int, str, str]] = Recent(64)
 
 
 def identity(path: str) -> Hashable:
@@ -58,30 +58,36 @@ def header_of(path: str) -> WeightFile | None:
     return _HEADERS.get_or_make(identity(path), read)
 
 
-def component_footprint(node_id: str, recipe: Recipe, twin: Built, managed: bool) -> ComponentFootprint:
-    if twin.model not in _SIZES:
-        _SIZES[twin.model] = _sizes(twin, recipe.role)
-    held_bytes, built_bytes, held_dtype, compute_dtype = _SIZES[twin.model]
-    largest = max(recipe.parts, key=lambda part: part.file.weights.identity.size_bytes)
+def component_footprint(
+    node_id: str, recipe: Recipe, twin: Built, unit: Unit, managed: bool
+) -> ComponentFootprint:
+    held_bytes, built_bytes, held_dtype, compute_dtype = _SIZES.get_or_make(
+        (twin_key(recipe), unit.indices), lambda: _sizes(twin, unit, recipe.role)
+    )
+    parts = unit.parts_of(recipe.parts)
+    largest = max(parts, key=lambda part: part.file.weights.identity.size_bytes)
     dtypes = dict.fromkeys(Stage, held_dtype if managed else compute_dtype) | {
         Stage.COMPUTATION: compute_dtype
     }
     return ComponentFootprint(
-        id=f"{node_id}:{recipe.role.value}",
+        id=unit.id_in(recipe.parts),
         role=recipe.role.value,
-        title=" + ".join(dict.fromkeys(part.component.title for part in recipe.parts)),
+        title=" + ".join(dict.fromkeys(part.component.title for part in parts)),
         node_id=node_id,
         weight_bytes=held_bytes if managed else built_bytes,
         managed=managed,
         device=largest.device,
         places=largest.component.places if managed else None,
         dtypes=dtypes,
+        is_free=all(part.is_free for part in parts),
+        why=largest.why,
+        cap_bytes=largest.cap_bytes,
     )
 
 
-def _sizes(twin: Built, role: Role) -> tuple[int, int, str, str]:
+def _sizes(twin: Built, unit: Unit, role: Role) -> tuple[int, int, str, str]:
     """Bytes as held and as ComfyUI builds it, the main dtype as held, and that of its activations."""
-    weights = [weight for layer in twin.layers for slot in layer.all_slots for weight in slot.weights]
+    weights = [weight for layer in unit.layers for slot in layer.all_slots for weight in slot.weights]
     held: Counter[torch.dtype] = Counter()
     for weight in weights:
         held[weight.held.dtype] += weight.held.size_bytes
@@ -105,12 +111,12 @@ def layer_footprints(model: Model, device: torch.device) -> tuple[LayerFootprint
             key for path in {lora.path for lora in model.loras} for key in _patched_weights(model, path)
         }
         own = {id(built.component): each for built, each in zip(twin.parts, components, strict=True)}
-        for layer in twin.layers:
+        for layer in twin.units[model.unit or 0].layers:
             component = own[id(layer.component)]
-            places = component.places.moved(recipe.parts[0].device, device)
+            places = component.places.moved(model.footprint.device, device)
             yield replace(layer.footprint(places, patched), title=component.title)
 
-    key = (twin_key(recipe), components, recipe.parts[0].device, device, loras)
+    key = (twin_key(recipe), model.unit, components, model.footprint.device, device, loras)
     return _LAYERS.get_or_make(key, lambda: tuple(measure()))
 
 

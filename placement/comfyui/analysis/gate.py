@@ -14,6 +14,7 @@ from comfy_execution.utils import get_executing_context
 
 from ...devices.host import PROCESS
 from ...errors import StagehandError
+from ..queue import executing_node_id
 from ..runs import RUNS
 from .analyzer import Analysis, analyze, in_background
 
@@ -23,7 +24,16 @@ _WAIT_SECONDS = 120
 # ComfyUI checks these itself, and drops only the branch that has them.
 _LEFT_TO_COMFYUI = ("bad_link", "bad_value", "cycle", "unknown_node", "missing_input")
 # The Loader logs what it adjusts, and a stock loader is the user's choice.
-_LOGGED = ("tight", "split", "banded", "tiled", "reserve", "foreign_process")
+_LOGGED = (
+    "tight",
+    "split",
+    "banded",
+    "tiled",
+    "reserve",
+    "foreign_process",
+    "hidden_device",
+    "unused_policy",
+)
 
 
 @dataclass
@@ -39,12 +49,16 @@ _REQUEST: ContextVar[_Request | None] = ContextVar("stagehand_request", default=
 def on_prompt(body: dict[str, Any]) -> dict[str, Any]:
     PROCESS.growth_bytes()  # the first call takes the idle size
     _REQUEST.set(_Request(body))
+    # A graph taken from a saved picture has the fingerprints of that run, and ComfyUI would not ask again.
+    for entry in graph.values() if isinstance(graph := body.get("prompt"), dict) else ():
+        if isinstance(entry, dict) and str(entry.get("class_type")).startswith("Stagehand"):
+            entry.pop("is_changed", None)
     return body
 
 
 async def verdict() -> bool | str:
     """For a Loader's or staged node's validator. The first to ask gives the reasons; others point to it."""
-    request, analysis, node_id = _REQUEST.get(), await _analysis(), _node_id()
+    request, analysis, node_id = _REQUEST.get(), await _analysis(), executing_node_id()
     if request is None or analysis is None or node_id not in analysis.needed:
         return True
     plan = analysis.plan
@@ -70,12 +84,7 @@ async def verdict() -> bool | str:
 async def is_needed() -> bool:
     """False for a node on a branch that a switch may not select."""
     analysis = await _analysis()
-    return analysis is None or _node_id() in analysis.needed
-
-
-def _node_id() -> str | None:
-    context = get_executing_context()
-    return context and context.node_id
+    return analysis is None or executing_node_id() in analysis.needed
 
 
 async def _analysis() -> Analysis | None:
@@ -98,8 +107,8 @@ async def _analyze(graph: Any, outputs: Any) -> Analysis | None:
         log.warning("Stagehand: the run goes ahead without a plan: %r", error, exc_info=is_bug)
         return None
     if context := get_executing_context():
-        RUNS.expect(context.prompt_id, analysis.plan)
+        RUNS.expect(context.prompt_id, analysis.plan, analysis.seating)
     for warning in analysis.plan.warnings:
-        if warning.code in _LOGGED:
+        if warning.code in _LOGGED or warning.message.startswith("Policy: "):
             log.warning("Stagehand: before the run: %s", warning.message)
     return analysis

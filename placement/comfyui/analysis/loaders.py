@@ -13,12 +13,15 @@ from ...planning.footprints import ComponentFootprint
 from ...units import size_text
 from ..loading import LOADER
 from ..missing import Missing
-from ..recipes import Outputs, assemble
+from ..recipes import Built, Outputs, Recipe, assemble
+from ..settings import names_of
+from ..target import Target
 from ..twins import twin_of
+from ..units import whole
 from .footprints import component_footprint, header_of, inspected
 from .prompt import Node
 from .reading import Reading
-from .values import UNKNOWN, Guest, Lora, Model
+from .values import UNKNOWN, Guest, Loaded, Lora, Model
 
 _ROLES = {"MODEL": Role.DIFFUSION, "CLIP": Role.TEXT_ENCODER, "VAE": Role.VAE}
 _MODEL_FOLDERS = {
@@ -42,26 +45,40 @@ GUESTS = {
 def stagehand_loader(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
     if isinstance(limit := inputs.get("vram_limit"), Limit):
         reading.limits[node.id] = limit
+    if "policy" in node.links:
+        reading.policies[node.id] = node.links["policy"].node_id, inputs["policy"]
     configs, clip_type = inputs["model_configs"], inputs["clip_type"]
     if not isinstance(configs, tuple) or not isinstance(clip_type, str):
         return None
     try:
-        outputs = _assemble(reading, configs, clip_type)
+        outputs = _assemble(reading.target, node, configs, clip_type)
     except StagehandError as error:
         raise error.prefixed(LOADER) from None
-    models: list[Any] = []
-    for output in outputs.values():
-        if isinstance(output, Missing):
-            models.append(output)
-            continue
-        recipe, twin = output
-        footprint = reading.add_component(component_footprint(node.id, recipe, twin, managed=True))
-        reading.paths[footprint.id] = {part.file.config.path for part in recipe.parts}
-        for part, built in zip(recipe.parts, twin.parts, strict=True):
-            for note in (*part.notes, *built.notes):
-                reading.warn(node, note.code, f"{part.component.title}: {note.message}.")
-        models.append(Model(footprint, recipe, twin))
-    return models
+    build = tuple(
+        part.build for each in outputs.values() if isinstance(each, tuple) for part in each[0].parts
+    )
+    given = configs, clip_type, reading.limits.get(node.id, Limit())
+    reading.loaders[node.id] = Loaded(given, build, [], {})
+    return [
+        each if isinstance(each, Missing) else _managed(reading, node, *each) for each in outputs.values()
+    ]
+
+
+def _managed(reading: Reading, node: Node, recipe: Recipe, twin: Built) -> Model:
+    loaded, footprints = reading.loaders[node.id], []
+    for unit in twin.units:
+        footprint = reading.add_component(component_footprint(node.id, recipe, twin, unit, managed=True))
+        parts = unit.parts_of(recipe.parts)
+        reading.paths[footprint.id] = {part.file.config.path for part in parts}
+        loaded.aliases[footprint.id] = [
+            name for part in parts for name in names_of(part.file, recipe.role, part.ids)
+        ]
+        footprints.append(footprint)
+    loaded.footprints.extend(footprints)
+    for part, built in zip(recipe.parts, twin.parts, strict=True):
+        for note in (*part.notes, *built.notes):
+            reading.warn(node, note.code, f"{part.component.title}: {note.message}.")
+    return Model(footprints[0], recipe, twin, encoders=tuple(footprints) if len(footprints) > 1 else ())
 
 
 def stock_loader(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
@@ -88,7 +105,7 @@ def stock_loader(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[A
         for (folder, name), path in zip(named, paths, strict=True)
     )
     try:
-        outputs = _assemble(reading, configs, inputs.get("type", "auto"))
+        outputs = _assemble(target.without_policy(), node, configs, inputs.get("type", "auto"))
     except StagehandError:  # ComfyUI reads formats that Stagehand does not
         role = _ROLES[node.outputs[0]].value
         guest = _guest(reading, node, role, [str(path) for path in paths])
@@ -98,7 +115,8 @@ def stock_loader(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[A
     for kind in node.outputs:
         output = outputs.get(_ROLES[kind]) if kind in _ROLES else None
         if isinstance(output, tuple):
-            footprint = reading.add_component(component_footprint(node.id, *output, managed=False))
+            unit = whole(output[1].layers, output[0].parts)
+            footprint = reading.add_component(component_footprint(node.id, *output, unit, managed=False))
             models.append(Model(footprint, *output))
         else:
             models.append(UNKNOWN)
@@ -139,10 +157,9 @@ def listed_path(node: Node, folder: str, name: Any, must_exist: bool = True) -> 
     return path
 
 
-def _assemble(reading: Reading, configs: tuple[ModelConfig, ...], clip_type: str) -> Outputs:
-    return assemble(
-        [inspected(config) for config in dict.fromkeys(configs)], clip_type, reading.target, twin_of
-    )
+def _assemble(target: Target, node: Node, configs: tuple[ModelConfig, ...], clip_type: str) -> Outputs:
+    files = [inspected(config) for config in dict.fromkeys(configs)]
+    return assemble(files, clip_type, target, twin_of, node.id)
 
 
 def _guest(reading: Reading, node: Node, role: str, paths: list[str]) -> Guest:

@@ -99,6 +99,9 @@ class Prompt:
             each for each, cls in self._classes.items() if getattr(cls, "OUTPUT_NODE", False) is True
         )
 
+    def ids_of(self, class_type: str) -> list[str]:
+        return _in_order(each for each, entry in self._graph.items() if entry["class_type"] == class_type)
+
     def last_ids(self) -> list[str]:
         """Those that nothing links to, then the rest, which only a cycle leaves unread."""
         linked = {link.node_id for link in self.links}

@@ -24,7 +24,7 @@ from ..passes.demand import Demand, float_bytes
 from ..target import Target
 from .footprints import layer_footprints
 from .prompt import Node, Prompt
-from .values import Guest, Model
+from .values import Guest, Loaded, Model
 
 # A stage is listed for a node with no model if it makes this much.
 _LARGE_RESULT_BYTES = 64 * MIB
@@ -38,6 +38,9 @@ class Reading:
         self.faults: list[Finding] = []
         self.warnings: list[Finding] = []
         self.limits: dict[str, Limit] = {}  # by Loader
+        self.policies: dict[str, tuple[str, Any]] = {}  # by Loader: the node that gives it, and its value
+        self.loaders: dict[str, Loaded] = {}
+        self.needed: Collection[str] = ()  # the nodes that are sure to run, once the graph has been read
         self.paths: dict[str, set[str]] = {}  # the files of each managed component
         self.steps: list[StageFootprint | Release] = []
         self._components: dict[str, ComponentFootprint] = {}
@@ -79,14 +82,15 @@ class Reading:
         )
         self._used.update(stage.components)
         self._small_result_bytes = 0
-        last = self.steps[-1] if self.steps else None
-        if isinstance(last, StageFootprint) and all(
-            getattr(last, name) == getattr(stage, name) for name in ("node_id", "kind", "components")
-        ):
-            larger = max(last, stage, key=lambda each: next(iter(each.ways)).peak.padded_bytes)
-            self.steps[-1] = replace(larger, earlier_bytes=last.earlier_bytes)
-        else:
-            self.steps.append(stage)
+        for index in reversed(range(len(self.steps))):
+            like = self.steps[index]
+            if not isinstance(like, StageFootprint) or (like.node_id, like.kind) != (node.id, stage.kind):
+                break
+            if like.components == stage.components:
+                larger = max(like, stage, key=lambda each: next(iter(each.ways)).peak.padded_bytes)
+                self.steps[index] = replace(larger, earlier_bytes=like.earlier_bytes)
+                return
+        self.steps.append(stage)
 
     def add_unknown_stage(
         self,
@@ -97,7 +101,8 @@ class Reading:
         guests: Sequence[Guest] = (),
         device: torch.device | None = None,
     ) -> None:
-        self.add_stage(node, Demand(kind, node.name, [Working()]), model, guests, device)
+        for each in model.each() if isinstance(model, Model) else [model]:
+            self.add_stage(node, Demand(kind, node.name, [Working()]), each, guests, device)
         when = "It is planned when it starts." if _is_managed(model) else "ComfyUI manages its memory."
         self.warn(node, "unknown_size", f"{node.name} cannot be sized before the run: {cause}. {when}")
 
@@ -126,9 +131,9 @@ class Reading:
         working = Working(Estimate.TRACED, result_bytes=size_bytes, host_bytes=size_bytes)
         self.add_stage(node, Demand("data", node.name, [working]), None, device=CPU)
 
-    def workload(self, needed: Collection[str]) -> Workload:
-        """`needed` are the nodes that are sure to run. A fault in another is only a warning."""
-        limit = Limit()
+    def workload(self) -> Workload:
+        """A fault in a node that may not run is only a warning."""
+        limit, needed = Limit(), self.needed
         for node_id in self.limits.keys() & needed:
             limit = limit.and_also(self.limits[node_id])
         steps = (

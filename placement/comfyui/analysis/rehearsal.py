@@ -134,7 +134,7 @@ def _follow_pass_inputs(reading: Reading, node: Node, stock_node: str, given: di
     given["vae"].device = pass_device(
         given.pop("device", "auto"),
         title_of(stock_node),
-        reading.target.machine,
+        reading.target.roster,
         lambda note: reading.warn(node, note.code, f"{note.message}."),
     )
     stock_node, given["vae"].may_cut = follow_tiling(stock_node, given)

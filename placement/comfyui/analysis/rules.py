@@ -81,14 +81,32 @@ def _release(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[Any]:
     return [inputs["value"]]
 
 
+def _select_device(reading: Reading, node: Node, inputs: dict[str, Any]) -> None:
+    """Its cached output would stay behind when the Policy moves the model."""
+    is_ours = any(isinstance(each, Model) and each.footprint.managed for each in inputs.values())
+    if is_ours and reading.target.roster.policy and inputs.get("device") != "default":
+        raise StagehandError(
+            f"{node.name} and the Policy both say where a model computes. Remove the node, and write an "
+            "override in the Policy.",
+            "conflict",
+        )
+
+
 _BY_NAME: dict[str, Rule] = {
     **dict.fromkeys(
-        ("StagehandVRAMConfig", "StagehandModelConfig", "StagehandMergeModelConfigs", "StagehandVRAMLimit"),
+        (
+            "StagehandVRAMConfig",
+            "StagehandModelConfig",
+            "StagehandMergeModelConfigs",
+            "StagehandVRAMLimit",
+            "StagehandPolicy",
+        ),
         _settings,
     ),
     "StagehandLoader": loaders.stagehand_loader,
     "StagehandTextEncode": rehearsal.text_encode,
     "StagehandRelease": _release,
+    **dict.fromkeys(("SelectModelDevice", "SelectCLIPDevice", "SelectVAEDevice"), _select_device),
     "FluxKontextImageScale": rehearsal.kontext_scale,
     **dict.fromkeys(("LoraLoader", "LoraLoaderModelOnly"), loaders.lora_loader),
     **dict.fromkeys(("LoadImage", "LoadImageMask", "LoadImageOutput"), media.load_image),

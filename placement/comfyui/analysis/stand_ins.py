@@ -36,12 +36,13 @@ class ClipStandIn(_StandIn):
     ) -> Any:
         model = self._model
         with apart():
-            demand = encoding(model.recipe, model.footprint.device, tokens)
-            if not self.text_is_known:
-                demand = replace(
-                    demand, ways=[replace(each, estimate=Estimate.UNKNOWN) for each in demand.ways]
-                )
-            self._reading.add_stage(self._node, demand, model)
+            for each in model.each():
+                demand = encoding(model.recipe, each.footprint.device, tokens, each.unit)
+                if not self.text_is_known:
+                    demand = replace(
+                        demand, ways=[replace(way, estimate=Estimate.UNKNOWN) for way in demand.ways]
+                    )
+                self._reading.add_stage(self._node, demand, each)
             found = trace_encoding(model.recipe, model.footprint.device, tokens)
         if found is None:
             return unknown_conditioning()

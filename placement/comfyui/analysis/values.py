@@ -3,9 +3,11 @@ latents, pictures and conditioning are what they would be, with weightless tenso
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Container, Hashable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ...config import Limit, ModelConfig
 from ...planning.footprints import ComponentFootprint
 from ..recipes import Built, Recipe
 
@@ -33,6 +35,26 @@ class Model:
     twin: Built
     loras: tuple[Lora, ...] = ()
     altered: bool = False  # by a node whose effect on memory is not known
+    encoders: tuple[ComponentFootprint, ...] = ()  # of a CLIP that has several
+    unit: int | None = None  # which of those this is
+
+    def each(self) -> list[Model]:
+        """One for each component."""
+        apart = enumerate(self.encoders)
+        return [replace(self, footprint=each, encoders=(), unit=index) for index, each in apart] or [self]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What a Stagehand Loader was given, and what that came to."""
+
+    given: tuple[tuple[ModelConfig, ...], str, Limit]
+    build: Hashable
+    footprints: list[ComponentFootprint]
+    aliases: dict[str, list[str]]  # by component, what overrides can call it
+
+    def names(self, used: Container[str]) -> list[str]:
+        return [name for component, names in self.aliases.items() if component in used for name in names]
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,17 +2,18 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import comfy.model_management as management
 import torch
 
 from ...devices.machine import CPU
-from ...planning.footprints import Way, Working
+from ...planning.footprints import Moment, Way, Working
 from ...tracing.outline import outline, size_bytes
 from ...tracing.tracer import Trace, Tracer
 from ..recipes import Recipe
-from ..twins import trace
+from ..twins import trace, twin_of
 from .demand import Demand, by_formula, traced
 
 
@@ -27,15 +28,27 @@ def trace_encoding(recipe: Recipe, device: torch.device, tokens: Any) -> Trace |
     return trace(recipe, device, ("encode", _sizes(tokens)), one_pass)
 
 
-def encoding(recipe: Recipe, device: torch.device, tokens: Any) -> Demand:
+def encoding(recipe: Recipe, device: torch.device, tokens: Any, unit: int | None = None) -> Demand:
+    """`unit` picks one encoder of several."""
+
     def whole() -> Working:
         if (found := trace_encoding(recipe, device, tokens)) is None:
             least = management.minimum_inference_memory() - management.extra_reserved_memory()
             return by_formula(least, Way.WHOLE, 0, 0)
         result = size_bytes(found.result)
+        if unit is not None and (twin := twin_of(recipe)):
+            found = _share(found, {layer.name for layer in twin.units[unit].layers})
+            result *= unit == 0  # counted once
         return replace(traced(found, Way.WHOLE, 0, result, result), once=True)
 
     return Demand("encode", "Encoding the prompt", [whole()], "Shorten the prompt")
+
+
+def _share(whole: Trace, names: set[str]) -> Trace:
+    peak = reduce(Moment.or_more, (span for name, span in whole.spans.items() if name in names), Moment())
+    return replace(
+        whole, peak=peak, layers={name: each for name, each in whole.layers.items() if name in names}
+    )
 
 
 def _sizes(tokens: Any) -> Hashable:

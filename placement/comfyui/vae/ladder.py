@@ -4,7 +4,7 @@ import copy
 import logging
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -68,7 +68,19 @@ def watching_fallback(vae: Any, before: Callable[[], None]) -> Any:
 
 class StagedVAE(comfy.sd.VAE):
     recipe: Recipe
+    patcher: Any
     may_cut = True
+
+    @property
+    def device(self) -> torch.device:
+        device: torch.device = self.patcher.load_device
+        return device
+
+    @device.setter
+    def device(self, device: torch.device) -> None:
+        if device != self.device:  # other copies of the VAE share the patcher
+            self.patcher = self.patcher.clone()
+            self.patcher.load_device = torch.device(device)
 
     if hasattr(comfy.sd.VAE, "clone"):  # after 0.33
 
@@ -110,11 +122,10 @@ class StagedVAE(comfy.sd.VAE):
             footprint = VaeFootprint(self.recipe, self.device, replace(work, is_as_built=bool(unchanged)))
             return Pass(footprint.demand(), has_last_resort=work.may_cut and not footprint.can_cut)
 
-        with announced(self.patcher.residency, describe) as current, self.patcher.running():
+        with announced(self.patcher.residency, self.device, describe) as current, self.patcher.running():
             if current:
                 evict_own_models(self.patcher.residency, self.device, current)
-            with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
-                yield current
+            yield current
 
     def _pass(self, decoding: bool, x: Any, stock: Callable[[Any], Any], is_plain: bool) -> Any:
         """Options for the model make a pass not plain, and it is then left to ComfyUI's code."""

@@ -8,12 +8,12 @@ from typing import Any, NoReturn
 import torch
 
 from ...config import parse_device
-from ...devices.machine import Machine
-from ...devices.names import find_device
 from ...errors import Finding, StagehandError
+from ...planning.roster import Roster
 from ..compat import call_stock
-from ..memory import survey, unload_only
+from ..memory import unload_only
 from ..patcher import residency_of
+from ..runs import RUNS
 from ..stages import on_cpu, stage
 from .ladder import watching_fallback
 
@@ -68,17 +68,23 @@ def follow_tiling(stock_node: str, inputs: dict[str, Any]) -> tuple[str, bool]:
 
 
 def pass_device(
-    setting: str, title: str, machine: Machine, warn: Callable[[Finding], None]
+    setting: str, title: str, roster: Roster, warn: Callable[[Finding], None]
 ) -> torch.device | None:
     """What a staged node's `device` input names. None is the VAE's own."""
     name = parse_device(setting, f"{title}: device")
     if name == "disk":
         raise StagehandError(f"{title}: device is disk, but a pass cannot run there. Use auto, cuda or cpu.")
-    return None if name == "auto" else find_device(name, machine, f"{title}: device", warn)
+    if name == "auto":
+        return None
+    device = roster.find(name, f"{title}: device", warn, roster.primary)
+    roster.check_compute(device, f"{title}: device")
+    return device
 
 
 def _on_device(vae: Any, setting: str, title: str) -> Any:
-    device = pass_device(setting, title, survey(), lambda note: log.warning("Stagehand: %s.", note.message))
+    run = RUNS.current()
+    roster = Roster.of(run.machine, run.policy)
+    device = pass_device(setting, title, roster, lambda note: log.warning("Stagehand: %s.", note.message))
     if device is None or device == vae.device:
         return vae
     if residency_of(vae.patcher) is None:
@@ -86,8 +92,7 @@ def _on_device(vae: Any, setting: str, title: str) -> Any:
             f"{title}: device moves only a VAE from a Stagehand Loader. Use one, or set it to auto."
         )
     moved = copy.copy(vae)
-    moved.patcher = vae.patcher.clone()
-    moved.device = moved.patcher.load_device = device
+    moved.device = device
     return moved
 
 

@@ -1,0 +1,100 @@
+"""A CLIP of several text encoders, which take turns, each on its own device."""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..devices.machine import CPU
+from ..runtime.residency import Residency
+from .activation import Pass, activate, announced, evict_own_models, pass_of
+from .memory import MORE_THAN_ANY_DEVICE, on_device
+from .patcher import StagedPatcher, move_real_tensors
+from .watch import clear_card
+
+Describe = Callable[[int, torch.device], Pass]  # the pass of the encoder with that index
+
+
+class _Turns:
+    """Activates each encoder when its embedding table is called, which every use of one begins with."""
+
+    def __init__(self, encoders: Mapping[Residency, Any]) -> None:
+        self.elsewhere: torch.device | None = None  # where a node has sent them all
+        self._residencies = list(encoders)
+        self._describe: Describe | None = None
+        self._turn = ExitStack()
+        self._current: Residency | None = None
+        owner = weakref.proxy(self)  # no cycle, so that the memory goes when the model does
+        for index, encoder in enumerate(encoders.values()):
+            own = weakref.ref(encoder)
+            encoder.set_clip_options = partial(_Turns._set_options, owner, index, own)
+            encoder.transformer.get_input_embeddings().register_forward_pre_hook(
+                partial(_Turns._begin, owner, index, own), prepend=True
+            )
+
+    @contextmanager
+    def taken(self, describe: Describe) -> Iterator[None]:
+        if self._describe:
+            yield
+            return
+        self._describe = describe
+        try:
+            with self._turn:
+                yield
+        finally:
+            self._describe = self._current = None
+
+    def _set_options(self, index: int, encoder_ref: weakref.ref[Any], options: dict[str, Any]) -> None:
+        """ComfyUI gives all the encoders the patcher's device."""
+        encoder: Any = encoder_ref()
+        if "execution_device" in options:
+            options = {**options, "execution_device": self.elsewhere or self._residencies[index].home}
+        type(encoder).set_clip_options(encoder, options)
+
+    def _begin(self, index: int, encoder_ref: weakref.ref[Any], table: Any, args: tuple[Any, ...]) -> None:
+        residency, device, encoder = self._residencies[index], args[0].device, encoder_ref()
+        if residency is self._current or encoder is None:
+            return
+        if self._describe:
+            self._turn.close()
+            self._current = residency
+            self._turn.enter_context(announced(residency, device, partial(self._describe, index, device)))
+            self._turn.callback(residency.end_run)
+            residency.begin_run(long=False)
+        if device != CPU and (current := pass_of(residency)):
+            evict_own_models(residency, device, current)
+            missing = max(0, residency.wanted_bytes(device, device) - residency.bytes_on(device))
+            clear_card(residency, device, missing + current.asked_bytes(device))
+        move_real_tensors(encoder, device)
+        activate(residency, device, MORE_THAN_ANY_DEVICE, has_patcher=False)
+
+
+_TURNS: weakref.WeakKeyDictionary[torch.nn.Module, _Turns] = weakref.WeakKeyDictionary()
+
+
+class EnsemblePatcher(StagedPatcher):
+    """It holds the patches and no memory. ComfyUI reaches each encoder through its watches."""
+
+    def seat_encoders(self, encoders: Mapping[Residency, Any]) -> None:
+        _TURNS[self.model] = _Turns(encoders)
+
+    @contextmanager
+    def taking_turns(self, describe: Describe) -> Iterator[None]:
+        # The outer device context mends the order of ComfyUI's, which ends before the last turn's.
+        with on_device(self.load_device), _TURNS[self.model].taken(describe):
+            yield
+
+    def model_size(self) -> int:
+        return 0
+
+    def loaded_size(self) -> int:
+        return 0
+
+    def _activate(self, device: torch.device, weights_allowance: float) -> None:
+        _TURNS[self.model].elsewhere = self._elsewhere
+
+    def _give_way(self, size_bytes: float) -> int:
+        return 0
