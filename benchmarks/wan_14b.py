@@ -14,9 +14,10 @@ from testbed import benchmarking, comfyui, environment, workflows
 from testbed.arguments import whole_number
 from testbed.benchmarking import GIB
 from testbed.graphs import Graph
+from testbed.workflows import WAN_14B
 
 PEAK_TARGET_MIB = 2048
-DIM, FFN_DIM, LAYERS = 5120, 13824, 40
+DIM, FFN_DIM, LAYERS = WAN_14B
 SIZE, FRAMES = 64, 5
 
 

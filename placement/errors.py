@@ -1,5 +1,6 @@
 """What users read when something is wrong."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -21,3 +22,9 @@ class Finding:
     code: str
     message: str
     node_id: str | None = None
+
+
+def status_of(blockers: Sequence[Finding]) -> str:
+    if not blockers:
+        return "ready"
+    return "restart-required" if all(each.code == "hidden_device" for each in blockers) else "blocked"

@@ -2,10 +2,16 @@
 
 import atexit
 import contextlib
+import gc
 import logging
+import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
+
+# Before torch's first allocation. Page faults would take a sixth of the suite's time.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 import pytest
 import torch
@@ -101,3 +107,17 @@ def comfy(request, cards, models_dir, caplog):
     if not request.node.get_closest_marker("falls_back"):
         own = (each for each in caplog.get_records("call") if each.name.startswith("comfyui_stagehand"))
         assert [f"{each.getMessage()} {each.exc_text}" for each in own if each.exc_info] == []
+
+
+@pytest.fixture
+def full_flux(comfy):
+    from testbed import full_size
+
+    return full_size.write_flux(comfy.base_dir / "models")
+
+
+@pytest.fixture
+def card(machine):
+    sys.last_traceback = sys.last_value = None  # a failed test's tensors
+    gc.collect()
+    return machine.cards[0]

@@ -35,7 +35,7 @@ def add_config(graph, file, settings=None, **inputs):
     return graph.add("StagehandModelConfig", file=file, **inputs)
 
 
-def add_loader(graph, files, settings=None, limit=None, clip_type="auto"):
+def add_loader(graph, files, settings=None, limit=None, clip_type="auto", policy=None):
     """Each of `files` is a name or a ModelConfig node."""
     configs = [add_config(graph, file, settings) if isinstance(file, str) else file for file in files]
     merged = graph.add(
@@ -46,15 +46,21 @@ def add_loader(graph, files, settings=None, limit=None, clip_type="auto"):
         if limit
         else {}
     )
+    if policy is not None:
+        limits["policy"] = graph.add("StagehandPolicy", **{"mode": "auto", **policy})
     return graph.add("StagehandLoader", model_configs=merged, clip_type=clip_type, **limits)
 
 
 class Job:
     """`settings` is STOCK for stock's loaders, or None for a Loader with no VRAM Config."""
 
-    def __init__(self, family, settings, file=None, limit=None, staged_nodes=None, weight_dtype="default"):
+    def __init__(
+        self, family, settings, file=None, limit=None, staged_nodes=None, weight_dtype="default", policy=None
+    ):
         self.graph = Graph()
-        self.family = family
+        self.family, self.policy = family, policy
+        # A pass of these takes seconds. The small ones cover what differs in a second step.
+        self.steps = 1 if family == "flux" or file == models.WAN_MEDIUM else 2
         self.staged_nodes = settings != STOCK if staged_nodes is None else staged_nodes
         self.model, self.clip, self.vae = self.load(settings, file, limit, weight_dtype)
 
@@ -62,7 +68,7 @@ class Job:
         first, *others = FAMILIES[self.family][0]
         file, add = file or first, self.graph.add
         if settings != STOCK:
-            loader = add_loader(self.graph, [file, *others], settings, limit)
+            loader = add_loader(self.graph, [file, *others], settings, limit, policy=self.policy)
         elif not others:
             loader = add("CheckpointLoaderSimple", ckpt_name=file)
         else:
@@ -108,16 +114,27 @@ class Job:
             return encoded[0], encoded[1]
         return [add("CLIPTextEncode", clip=self.clip, text=each)[0] for each in (text, "blurry")]
 
+    def controlled(self):
+        """The conditioning, with a ControlNet."""
+        add, (positive, negative) = self.graph.add, self.conditioning()
+        applied = add(
+            "ControlNetApplyAdvanced", positive=positive, negative=negative,
+            control_net=add("ControlNetLoader", control_net_name=models.SD15_CONTROL),
+            image=add("EmptyImage", width=32, height=32, batch_size=1, color=0x808080),
+            strength=1.0, start_percent=0.0, end_percent=1.0,
+        )  # fmt: skip
+        return applied[0], applied[1]
+
     def empty_latent(self):
         if self.family == "wan":
             return self.graph.add("EmptyHunyuanLatentVideo", width=32, height=32, length=5, batch_size=1)
         return self.graph.add("EmptyLatentImage", width=32, height=32, batch_size=1)
 
-    def sample(self, seed=1, steps=2, conditioning=None, latent=None):
+    def sample(self, seed=1, steps=None, conditioning=None, latent=None):
         positive, negative = conditioning or self.conditioning()
         return self.graph.add(
             "StagehandSampler" if self.staged_nodes else "KSampler",
-            model=self.model, positive=positive, negative=negative, seed=seed, steps=steps,
+            model=self.model, positive=positive, negative=negative, seed=seed, steps=steps or self.steps,
             latent_image=latent or self.empty_latent(), cfg=1.0 if self.family == "flux" else 3.0,
             sampler_name="euler", scheduler="simple", denoise=1.0,
         )  # fmt: skip

@@ -148,11 +148,6 @@ def test_files_that_do_not_make_one_set(comfy, files, words):
     assert words in loader_message(comfy, files)
 
 
-def test_text_encoders_of_one_clip_on_two_devices(comfy, machine):
-    files = [{"file": models.CLIP_L, "settings": vram(f"disk disk disk {name}")} for name in ("cpu", "cuda")]
-    assert "Give them the same computation_device" in loader_message(comfy, files)
-
-
 @pytest.mark.cpu_only
 def test_a_text_encoder_that_needs_a_clip_type(comfy):
     shapes = {"encoder.block.23.layer.1.DenseReluDense.wi_1.weight": ((10240, 4096), torch.float8_e4m3fn)}

@@ -16,12 +16,6 @@ from testbed import full_size, models, workflows
 APPLE = {"device": "mps", "name": "Apple GPU", "unified_memory": True, "compute_capability": None}
 
 
-@pytest.fixture
-def full_flux(comfy):
-    comfy.scratch("vae", "unused")
-    return full_size.write_flux(comfy.base_dir / "models")
-
-
 def medium(settings, limit=None, **arguments):
     return Job("wan", settings, models.WAN_MEDIUM, limit, **arguments)
 

@@ -1,41 +1,19 @@
 """The main job over HTTP, on a real ComfyUI server with the pack in custom_nodes."""
 
-from pathlib import Path
-
 import pytest
 
-import virtual_gpu
 from comfyui_stagehand.placement.units import MIB
 from jobs import DISK, RAM, STOCK, Job, vram
 from plans import codes
-from testbed import comfyui, models
-from testbed.server import ComfyServer, Refused
+from servers import serving, sha256, with_digest
+from testbed import models
+from testbed.server import Refused
 
 
 @pytest.fixture(scope="module")
 def server(request, tmp_path_factory, models_dir):
-    flags, launcher = ["--preview-method", "latent2rgb"], None
-    if request.config.option.machine == "cpu":
-        flags.append("--cpu")
-    else:
-        dynamic = ["--dynamic-vram"] * request.config.option.dynamic_vram
-        script = Path(virtual_gpu.__file__).with_name("serve.py")
-        launcher = [script, "--cards-mb", "8192", *dynamic, "--comfyui", comfyui.locate(), "--"]
-    with ComfyServer(tmp_path_factory.mktemp("server"), flags, launcher, models_dir) as server:
-        assert ("DynamicVRAM support detected" in server.log) == ("--dynamic-vram" in (launcher or ()))
+    with serving(request.config, tmp_path_factory.mktemp("server"), models_dir) as server:
         yield server
-    assert "STREAM RACE" not in server.log
-
-
-def with_digest(graph, *outputs):
-    return graph.prompt, graph.add("TestbedDigest", value=outputs[-1])
-
-
-def sha256(server, job):
-    prompt, digest = with_digest(*job)
-    found = server.run(prompt).digest(digest)
-    assert found["finite"]
-    return found["sha256"]
 
 
 def test_the_main_job_gives_stocks_picture_with_progress_and_previews(server, comfy):
@@ -88,6 +66,46 @@ def test_an_invalid_plan_is_refused_at_the_queue(server):
     assert "wan_medium.safetensors needs at least 281 MiB in RAM" in errors["errors"][0]["details"]
 
 
+def test_each_mode_holds_on_each_card_what_the_plan_says(server, machine):
+    large, small = (card["uuid"] for card in server.get("/stagehand/devices")["gpus"])
+    one_card = sha256(server, Job("sd15", None).picture())
+    for policy, (diffusion, text_encoder, vae) in (
+        ({"mode": "single", "primary_device": small}, (small, small, small)),
+        ({"mode": "auto"}, (large, small, small)),
+        ({"mode": "manual", "overrides": f"diffusion={small}\nvae=main"}, (small, small, large)),
+    ):
+        placed = {"diffusion": diffusion, "text_encoder": text_encoder, "vae": vae}
+        assert run_as_planned(server, policy) == (one_card, placed)
+
+
+def test_d2_renumbered_cards_keep_their_models(server, machine, request, tmp_path, models_dir):
+    cards = server.get("/stagehand/devices")["gpus"]
+    policy = {"overrides": f"vae={cards[0]['uuid'].removeprefix('GPU-')}"}
+    expected = run_as_planned(server, policy)
+    with serving(request.config, tmp_path, models_dir, "--backwards") as renumbered:
+        after = renumbered.get("/stagehand/devices")["gpus"]
+        assert [card["uuid"] for card in after] == [card["uuid"] for card in reversed(cards)]
+        assert run_as_planned(renumbered, policy) == expected
+        renumbered.free({"unload_models": True}, done=lambda: not any(held_mb(renumbered).values()))
+    assert len(set(expected[1].values())) == 2
+
+
+def held_mb(server):
+    """By each card's own count."""
+    return {card["uuid"]: card["reclaimable_mb"] for card in server.get("/stagehand/devices")["gpus"]}
+
+
+def run_as_planned(server, policy):
+    """The picture, and the card of each role."""
+    prompt, digest = with_digest(*Job("sd15", None, policy=policy).picture())
+    components = server.post("/stagehand/analyze", {"prompt": prompt})["placement_plan"]["components"]
+    picture = server.run(prompt).digest(digest)["sha256"]
+    for uuid, held in held_mb(server).items():
+        planned = sum(each["weights_mb"] for each in components if each["device"] == uuid)
+        assert held == pytest.approx(planned, abs=1.5)
+    return picture, {each["role"]: each["device"] for each in components}
+
+
 def test_the_routes_give_the_machine_the_plan_and_the_report(server):
     machine = server.get("/stagehand/devices")
     prompt, _ = with_digest(*Job("wan", RAM).picture(seed=5))
@@ -96,7 +114,7 @@ def test_the_routes_give_the_machine_the_plan_and_the_report(server):
     )
     assert live["ready_to_run"] and described["ready_to_run"]
     ran = server.get(f"/stagehand/runs/{server.run(prompt).prompt_id}")["stages"]
-    devices = {"cpu", *(card["uuid"] for card in machine["gpus"] if card["device"])}
+    devices = {"cpu", *(card["uuid"] for card in machine["gpus"] if card["main"])}
     for stages, key in ((live["placement_plan"]["stages"], "peak_mb"), (ran, "measured_mb")):
         assert [(each["kind"], set(each[key])) for each in stages] == [
             ("sample", devices),

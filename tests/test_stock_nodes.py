@@ -9,9 +9,8 @@ import torch
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 
 from harness import Failed, attributes, call
-from jobs import DISK, PLACEMENTS, RESIDENT, STOCK, Job, add_loader, bytes_read, held_bytes
+from jobs import DISK, PLACEMENTS, RESIDENT, STOCK, Job, bytes_read, held_bytes
 from testbed import models
-from testbed.graphs import Graph
 from testbed.testbed_nodes import digest
 
 both_ends = pytest.mark.parametrize("settings", [RESIDENT, DISK], ids=["resident", "disk"])
@@ -100,61 +99,10 @@ def test_every_input_and_output_has_a_tooltip():
     schemas = [
         node.GET_SCHEMA() for name, node in nodes.NODE_CLASS_MAPPINGS.items() if name.startswith("Stagehand")
     ]
-    assert len(schemas) == 13
+    assert len(schemas) == 14
     for schema in schemas:
         assert schema.description and schema.category == "Stagehand"
         assert all(socket.tooltip for socket in (*schema.inputs, *schema.outputs)), schema.node_id
-
-
-@pytest.mark.parametrize("tiling", ["auto", "never", "always"])
-def test_vae_encode_and_decode(comfy, tiling):
-    def build(settings):
-        job = Job("wan", settings)
-        pixels = job.graph.add("EmptyImage", width=48, height=32, batch_size=5, color=0x336699)
-        names, extra = ("StagehandVAEEncode", "StagehandVAEDecode"), {"tiling": tiling}
-        if settings == STOCK:
-            tiles = {"tile_size": 512, "overlap": 64, "temporal_size": 64, "temporal_overlap": 8}
-            suffix, extra = ("Tiled", tiles) if tiling == "always" else ("", {})
-            names = (f"VAEEncode{suffix}", f"VAEDecode{suffix}")
-        latent = job.graph.add(names[0], pixels=pixels, vae=job.vae, **extra)
-        return job.graph, latent, job.graph.add(names[1], samples=latent, vae=job.vae, **extra)
-
-    same_as_stock(comfy, build, DISK)
-
-
-def test_a_vae_pass_can_move_to_another_card(comfy, machine):
-    expected = comfy.reference(*Job("wan", STOCK).picture())
-    job = Job("wan", RESIDENT)
-    latent = job.sample()
-    machine.cards[1].reset_peak()
-    decoded = job.graph.add("StagehandVAEDecode", samples=latent, vae=job.vae, device=machine.cards[1].uuid)
-    assert comfy.digest(job.graph, latent, decoded) == expected
-    assert "cuda:1" not in held_bytes() and machine.cards[1].peak > machine.cards[1].used
-    assert (
-        comfy.digest(job.graph, latent, job.graph.add("VAEDecode", samples=latent, vae=job.vae)) == expected
-    )
-
-
-def test_audio_decode_with_weight_norm(comfy):
-    models.write_audio_vae(comfy.scratch("vae", "audio.safetensors"))
-
-    def run(staged):
-        graph = Graph()
-        noise = {"samples": torch.randn(1, 64, 1, generator=torch.Generator().manual_seed(0))}
-        latent = call(graph, graph.add("EmptyLatentAudio", seconds=1.0, batch_size=1), lambda _: noise)
-        vae = (
-            add_loader(graph, ["audio.safetensors"], DISK)[2]
-            if staged
-            else graph.add("VAELoader", vae_name="audio.safetensors")
-        )
-        return comfy.run(
-            graph,
-            graph.add("StagehandVAEDecodeAudio" if staged else "VAEDecodeAudio", samples=latent, vae=vae),
-        )
-
-    stock, staged = run(False), run(True)
-    assert digest(staged) == digest(stock) and digest(stock)["finite"] and stock["waveform"].std() > 0
-    assert staged["sample_rate"] == stock["sample_rate"]
 
 
 @pytest.mark.parametrize("settings", PLACEMENTS.values(), ids=PLACEMENTS)
@@ -195,14 +143,7 @@ def test_hook_lora_on_the_text_encoder(comfy):
 def test_controlnet(comfy):
     def build(settings):
         job = Job("sd15", settings)
-        add, (positive, negative) = job.graph.add, job.conditioning()
-        applied = add(
-            "ControlNetApplyAdvanced", positive=positive, negative=negative,
-            control_net=add("ControlNetLoader", control_net_name=models.SD15_CONTROL),
-            image=add("EmptyImage", width=32, height=32, batch_size=1, color=0x808080),
-            strength=1.0, start_percent=0.0, end_percent=1.0,
-        )  # fmt: skip
-        return job.graph, job.sample(conditioning=(applied[0], applied[1]))
+        return job.graph, job.sample(conditioning=job.controlled())
 
     assert same_as_stock(comfy, build, DISK) != comfy.digest(*Job("sd15", DISK).latent())
 

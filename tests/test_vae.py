@@ -1,7 +1,5 @@
 """The ladder of a VAE pass: whole, after evicting, by item, in bands, in tiles."""
 
-import gc
-import sys
 from dataclasses import replace
 from functools import partial
 
@@ -10,48 +8,15 @@ import torch
 
 from comfyui_stagehand.placement.planning import budget
 from comfyui_stagehand.placement.units import GIB, MIB
-from harness import Failed, Refused, call
-from jobs import DISK, RESIDENT, STOCK, Job, add_loader, held_bytes, staged_models, vram
-from plans import codes, described, plan, report, stage
+from harness import Failed, call
+from jobs import DISK, RESIDENT, STOCK, Job, add_loader, held_bytes
+from plans import codes, described, plan, stage
 from testbed import models
 from testbed.graphs import Graph
 from testbed.testbed_nodes import digest, psnr
+from vae_passes import FIXED_MIB, decoding, last, losing, on_card, whole_mib
 
 FLOAT32 = {**DISK, "computation_dtype": "float32"}
-FIXED_MIB = 64
-
-
-def decoding(file, shape, settings=DISK, limit=None, change=None, node="StagehandVAEDecode", **inputs):
-    """`change` gets the VAE on its way to the node."""
-    graph = Graph()
-    if settings == STOCK:
-        vae, node = graph.add("VAELoader", vae_name=file), node.removeprefix("Stagehand")
-    else:
-        vae = add_loader(graph, [file], settings, limit)[2]
-    if change:
-        vae = call(graph, vae, lambda vae: [change(vae), vae][1])
-    return graph, graph.add(node, samples=graph.add("TestbedLatent", shape=shape), vae=vae, **inputs)
-
-
-def on_card(size_mib):
-    return {"vram_gb": (FIXED_MIB + size_mib) / 1024}
-
-
-def last(comfy):
-    return report(comfy)["stages"][-1]
-
-
-def whole_mib(*job):
-    """What the whole pass is planned to take on the card, above the fixed allowance."""
-    (peak,) = (size for device, size in plan(*job)["stages"][-1]["peak_mb"].items() if device != "cpu")
-    return peak - FIXED_MIB
-
-
-@pytest.fixture
-def card(machine):
-    sys.last_traceback = sys.last_value = None  # a failed test's tensors
-    gc.collect()
-    return machine.cards[0]
 
 
 @pytest.mark.parametrize(
@@ -265,18 +230,6 @@ def test_a_batch_of_videos_equals_stock(comfy):
     assert digest(found) == digest(expected) and found.stride() == expected.stride()
 
 
-def losing(card, size_mib, vae):
-    """Another program takes memory once the pass has been planned and begun."""
-
-    def take(patcher, *_):
-        if not taken:
-            taken.append(card.used)
-            card.capacity = card.used + int(size_mib * MIB)
-
-    taken = []
-    vae.patcher.add_callback("on_load_after", take)
-
-
 def test_v3_running_out_of_memory_moves_one_rung_down(comfy, card, monkeypatch, caplog):
     monkeypatch.setattr(budget, "_GPU_ALLOWANCE", replace(budget.allowance(card.device), fixed_bytes=0))
     file, shape = models.WAN_VAE, "1 16 2 36 9"
@@ -326,78 +279,3 @@ def test_a_cancel_stops_a_pass_in_bands(comfy, card, monkeypatch):
     assert caught.value.cancelled and held_bytes() == {}
     comfy.digest(*job)
     assert last(comfy)["way"] == "banded"
-
-
-def test_tiling_never_is_refused_before_sampling_or_named_when_it_fails(comfy, card):
-    job = Job("wan", DISK, limit=on_card(0))
-    latent = job.sample(
-        latent=job.graph.add("EmptyHunyuanLatentVideo", width=2048, height=2048, length=1, batch_size=1)
-    )
-    with pytest.raises(Refused, match=r"Decoding 2048.2048 needs at least .* Set tiling to auto"):
-        comfy.run(job.graph, job.graph.add("StagehandVAEDecode", samples=latent, vae=job.vae, tiling="never"))
-    assert not staged_models()
-    for file, shape in ((models.FLUX_VAE, "1 16 24 16"), (models.WAN_VAE, "1 16 2 45 23")):
-        card.capacity = 4 * GIB
-        with pytest.raises(Failed, match="Set tiling to auto"):
-            comfy.run(*decoding(file, shape, change=lambda vae: losing(card, 8, vae), tiling="never"))
-
-
-@pytest.mark.cpu_only
-def test_tile_sizes_give_exactly_stocks_tiles(comfy):
-    sizes = {"tile_size": 64, "overlap": 16, "temporal_size": 12, "temporal_overlap": 4}
-    expected = comfy.reference(
-        *decoding(models.WAN_VAE, "1 16 4 11 4", STOCK, node="VAEDecodeTiled", **sizes)
-    )
-    assert comfy.digest(*decoding(models.WAN_VAE, "1 16 4 11 4", **sizes)) == expected
-    assert last(comfy)["way"] == "tiled"
-    assert comfy.digest(*decoding(models.WAN_VAE, "1 16 4 11 4")) != expected
-
-
-@pytest.mark.cpu_only
-@pytest.mark.parametrize(
-    ("inputs", "words"),
-    [({"tiling": "never", "tile_size": 256}, "tile_size asks for tiles"), ({"tile_size": 8}, "at least 64")],
-)
-def test_tile_sizes_that_cannot_be_followed(comfy, inputs, words):
-    with pytest.raises(Refused, match=words):
-        comfy.run(*decoding(models.WAN_VAE, "1 16 1 4 4", **inputs))
-
-
-@pytest.mark.cpu_only
-@pytest.mark.falls_back
-@pytest.mark.parametrize(
-    ("family", "file", "words"),
-    [
-        (
-            "sd15",
-            models.FLUX_VAE,
-            "picture latent with 4 channels, but flux_vae.safetensors decodes picture latents with 16",
-        ),
-        (
-            "flux",
-            models.WAN_VAE,
-            "picture latent with 16 channels, but wan_vae.safetensors decodes video latents",
-        ),
-    ],
-)
-def test_a_latent_of_another_model_is_named_before_sampling(comfy, family, file, words):
-    job = Job(family, DISK)
-    job.vae = add_loader(job.graph, [file])[2]
-    with pytest.raises(Refused, match=words):
-        comfy.run(*job.picture())
-    assert not staged_models()
-    hidden = call(job.graph, job.graph.add("TestbedLatent", shape="1 5 4 4"), dict)
-    with pytest.raises(Failed, match="Use the VAE that belongs"):
-        comfy.run(job.graph, job.graph.add("VAEDecode", samples=hidden, vae=job.vae))
-
-
-def test_another_device_for_the_decode_does_not_resample(comfy, machine):
-    steps = []
-    job = Job("wan", vram("disk disk disk cuda", "disk disk disk float32")).each_step(lambda: steps.append(1))
-    latent, used = job.sample(), []
-    for device in ("auto", "second", "cpu"):
-        comfy.digest(
-            job.graph, job.graph.add("StagehandVAEDecode", samples=latent, vae=job.vae, device=device)
-        )
-        used.append(set(last(comfy)["measured_mb"]) - {"cpu"})
-    assert used == [{machine.cards[0].uuid}, {machine.cards[1].uuid}, set()] and len(steps) == 2

@@ -21,7 +21,8 @@ def need(schedule: Schedule, rows: int, on_cpu: bool) -> Need:
     band, together, most_waiting = Moment(), Moment(), 0
     strips: dict[Value, int] = {}  # what waits, with the number of strips that it is in
     for phase in schedule.phases:
-        count, peak = phase.band_count(rows), _peak(phase, phase.band_count(rows), on_cpu)
+        count = phase.band_count(rows)
+        peak = _peak(phase, count, on_cpu)
         before = sum(value.size_bytes for value in strips)
         finished = {
             value: strips.pop(value)

@@ -5,7 +5,7 @@ The Loader builds them to run. The analyzer builds twins of them in the same way
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -87,6 +87,11 @@ def assemble(
                     "part or file in its ModelConfig."
                 )
             if built is not None and len(built.units) == 1:
+                # A setting for one of its files then places all that are free.
+                tied = next((part.device for part in recipe.parts if not part.is_free), None)
+                if tied and any(part.is_free for part in recipe.parts):
+                    along = replace(target, assigned={recipe.parts[0].ids[-1]: tied})
+                    built = make(recipe := _recipe(role, chosen, clip_type, model_config, along, node_id))
                 _check_one_device(recipe.parts, target)
         if built is not None and role is Role.DIFFUSION:
             model_config = built.model.model_config

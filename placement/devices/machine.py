@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
+
+from ..units import GIB
 
 CPU = torch.device("cpu")
 
@@ -23,6 +26,11 @@ class Card:
     capability: tuple[int, int] | None = None
     unified: bool = False
     estimated: bool = False  # the memory figures are torch's, because the driver gave none that apply
+
+    @property
+    def size_gib(self) -> int:
+        """For comparing cards. Those of one nominal size differ by some MiB."""
+        return math.ceil((self.total_bytes or 0) / GIB)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Choosing a card for each component that no setting ties to a device."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -8,7 +7,7 @@ import torch
 
 from ..config import Keyword, Role
 from ..errors import Finding
-from ..units import GIB, size_text
+from ..units import size_text
 from . import budget
 from .footprints import ComponentFootprint, Estimate, StageFootprint, Workload
 from .roster import Roster
@@ -68,6 +67,11 @@ def card_budgets(roster: Roster, workload: Workload, reserve_bytes: int) -> dict
     }
 
 
+def _rank(component: ComponentFootprint) -> tuple[int, int, str]:
+    """Largest first, then by node number."""
+    return -component.weight_bytes, len(component.node_id), component.id
+
+
 def _need(component: ComponentFootprint, workload: Workload) -> Need:
     device, peak, weights, is_known = component.device, 0, 0, True
     for stage in workload.steps:
@@ -91,7 +95,7 @@ class _Table:
         self, candidates: list[Candidate], roster: Roster, budgets: Mapping[torch.device, int]
     ) -> None:
         self._roster, self._budgets = roster, budgets
-        self._all = sorted(candidates, key=lambda each: (-each.footprint.weight_bytes, each.footprint.id))
+        self._all = sorted(candidates, key=lambda each: _rank(each.footprint))
         self._lead = next((each for each in self._all if each.footprint.role == Role.DIFFUSION.value), None)
         self.devices = {
             each.footprint.id: each.footprint.device for each in self._all if not each.footprint.is_free
@@ -185,8 +189,7 @@ class _Table:
         return sum(each.needs[card].resting_bytes for each in self._on(card))
 
     def _size(self, card: torch.device) -> int:
-        """Rounded, because cards of one size differ by a few MiB."""
-        return math.ceil((self._roster.machine.visible[card].total_bytes or 0) / GIB)
+        return self._roster.machine.visible[card].size_gib
 
     def _tie(self, card: torch.device) -> tuple[bool, str]:
         return card != self._roster.primary, self._roster.machine.id_of(card)

@@ -8,7 +8,7 @@ import torch
 
 from ..config import Keyword, Limit, Role, Stage
 from ..devices.machine import Machine
-from ..errors import Finding
+from ..errors import Finding, status_of
 from ..units import mb
 from .footprints import ComponentFootprint, Place, StageFootprint, Way, Working
 
@@ -66,11 +66,7 @@ class Plan:
 
     @property
     def status(self) -> str:
-        if self.valid:
-            return "ready"
-        return (
-            "restart-required" if all(each.code == "hidden_device" for each in self.blockers) else "blocked"
-        )
+        return status_of(self.blockers)
 
     def to_json(self) -> dict[str, Any]:
         roles = {role.value for role in Role}

@@ -52,12 +52,20 @@ def sd15_controlnet() -> Shapes:
 
 
 def clip_l() -> Shapes:
-    import comfy.clip_model
-
-    config = json.loads(Path(comfy.clip_model.__file__).with_name("sd1_clip_config.json").read_text())
-    shapes = _shapes(lambda: comfy.clip_model.CLIPTextModel(config, torch.float32, "meta", _operations()))
+    shapes = _clip("sd1_clip_config.json")
     del shapes["text_projection.weight"]  # published files lack it
     return shapes
+
+
+def clip_g() -> Shapes:
+    return _clip("clip_config_bigg.json")
+
+
+def _clip(config_name: str) -> Shapes:
+    import comfy.clip_model
+
+    config = json.loads(Path(comfy.clip_model.__file__).with_name(config_name).read_text())
+    return _shapes(lambda: comfy.clip_model.CLIPTextModel(config, torch.float32, "meta", _operations()))
 
 
 def t5(config_name: str) -> Shapes:
@@ -85,6 +93,13 @@ def image_vae(latent_channels: int, quant_convs: bool) -> Shapes:
     }
     shapes = _shapes(lambda: AutoencoderKL(ddconfig=config, embed_dim=latent_channels))
     return {name: shape for name, shape in shapes.items() if quant_convs or "quant_conv" not in name}
+
+
+def tiny_vae() -> Shapes:
+    """TAESD for SD 1.5, with its encoder and decoder in one file."""
+    from comfy.taesd.taesd import TAESD
+
+    return _shapes(TAESD)
 
 
 def flux(double: int, single: int, context: int = CLIP_L_WIDTH) -> Shapes:

@@ -12,8 +12,6 @@ from .random_weights import write_sparse
 
 Files = tuple[tuple[str, Path], ...]
 
-WAN_14B = (5120, 13824, 40)  # dim, ffn_dim, layers
-
 
 def write_flux(folder: Path) -> Files:
     """Flux Schnell, T5-XXL, CLIP-L and the VAE."""
@@ -29,15 +27,24 @@ def write_wan(folder: Path) -> Files:
     """Wan 2.1 14B, UMT5-XXL and the VAE."""
     text = architectures.t5("umt5_config_xxl")
     return (
-        _write(folder, "diffusion_models", "wan", architectures.wan(*WAN_14B)),
+        _write(folder, "diffusion_models", "wan", architectures.wan(*workflows.WAN_14B)),
         _write(folder, "text_encoders", "umt5", text, torch.float16, {"spiece_model": small_tokenizer()}),
         _write(folder, "vae", "wan_vae", architectures.wan_vae(96)),
     )
 
 
-def graph(files: Files, width: int, height: int, frames: int = 1, **loading: Any) -> Graph:
+def graph(
+    files: Files,
+    width: int,
+    height: int,
+    frames: int = 1,
+    policy: dict[str, Any] | None = None,
+    **loading: Any,
+) -> Graph:
     """From text to saved pictures. `loading` goes to `workflows.add_loader`."""
     built = Graph()
+    if policy is not None:
+        loading["policy"] = built.add("StagehandPolicy", **policy)
     loader = workflows.add_loader(built, files, **loading)
     text = built.add("StagehandTextEncode", clip=loader[1], positive="a lighthouse", negative="blurry")
     latent = workflows.add_empty_latent(built, width, height, frames)

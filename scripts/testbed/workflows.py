@@ -7,6 +7,7 @@ from .graphs import Graph, Link, Node, Prompt
 
 # ComfyUI has a loader for each number of files. The last two take no type.
 CLIP_LOADERS = ("CLIPLoader", "DualCLIPLoader", "TripleCLIPLoader", "QuadrupleCLIPLoader")
+WAN_14B = (5120, 13824, 40)  # dim, ffn_dim, layers
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ def add_loader(
     clip_type: str = "auto",
     holding: str | None = "disk",
     ram_gb: float = 0,
+    **inputs: Node,
 ) -> Node:
     """All three holding stages are on `holding`, in the file's dtypes. With None there is no VRAM Config."""
     settings = {}
@@ -77,7 +79,7 @@ def add_loader(
     }
     merged = graph.add("StagehandMergeModelConfigs", **configs)
     limit = {"vram_limit": graph.add("StagehandVRAMLimit", vram_gb=0, ram_gb=ram_gb)} if ram_gb else {}
-    return graph.add("StagehandLoader", model_configs=merged, clip_type=clip_type, **limit)
+    return graph.add("StagehandLoader", model_configs=merged, clip_type=clip_type, **limit, **inputs)
 
 
 def add_empty_latent(graph: Graph, width: int, height: int, frames: int = 1) -> Link:

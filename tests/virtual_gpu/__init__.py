@@ -19,8 +19,11 @@ __all__ = ["COMFY_FLAGS", "Card", "Machine", "dynamic_vram", "has_dynamic_vram",
 COMFY_FLAGS = ["--disable-cuda-malloc"]
 
 
-def install(capacities_bytes: list[int]) -> Machine:
-    """Give this process one card per capacity, for good. Call it before ComfyUI is imported."""
+def install(capacities_bytes: list[int], backwards: bool = False) -> Machine:
+    """Give this process one card per capacity, for good. Call it before ComfyUI is imported.
+
+    With `backwards`, the same cards are numbered from the other end.
+    """
     if machine.cards:
         raise RuntimeError("The virtual cards are already installed.")
     if not capacities_bytes:
@@ -28,7 +31,8 @@ def install(capacities_bytes: list[int]) -> Machine:
     # A real card must never be handed the host addresses that stand for card memory here.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     _disable_native_kitchen_kernels()
-    machine.cards = [Card(index, capacity) for index, capacity in enumerate(capacities_bytes)]
+    cards = list(enumerate(capacities_bytes))[:: -1 if backwards else 1]
+    machine.cards = [Card(index, capacity, serial) for index, (serial, capacity) in enumerate(cards)]
     torch_cuda.replace()
     kernels.register()
     return machine

@@ -14,10 +14,10 @@ MAX_RACES = 200
 
 
 class Card:
-    def __init__(self, index: int, capacity: int) -> None:
+    def __init__(self, index: int, capacity: int, serial: int) -> None:
         self.index = index
         self.device = torch.device("cuda", index)
-        self.uuid = f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'virtual card {index}')}"
+        self.uuid = f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'virtual card {serial}')}"
         self.capability = (8, 6)
         self.integrated = False
         self.capacity = capacity

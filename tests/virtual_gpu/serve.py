@@ -12,6 +12,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cards-mb", required=True, type=capacities_bytes, help="such as 4096,2048")
     parser.add_argument("--comfyui", required=True, type=Path, help="the folder that holds main.py")
+    parser.add_argument("--backwards", action="store_true", help="number the cards from the other end")
     parser.add_argument("--dynamic-vram", action="store_true")
     parser.add_argument("comfy_args", nargs="*")
     return parser.parse_args()
@@ -35,7 +36,7 @@ def main() -> None:
     import virtual_gpu
 
     sys.path[0] = str(comfyui)
-    machine = virtual_gpu.install(options.cards_mb)
+    machine = virtual_gpu.install(options.cards_mb, options.backwards)
     machine.on_race = lambda race: logging.error("STREAM RACE %s", race)
 
     # The last --listen wins.

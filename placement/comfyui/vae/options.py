@@ -82,6 +82,8 @@ def pass_device(
 
 
 def _on_device(vae: Any, setting: str, title: str) -> Any:
+    if setting == "auto":
+        return vae
     run = RUNS.current()
     roster = Roster.of(run.machine, run.policy)
     device = pass_device(setting, title, roster, lambda note: log.warning("Stagehand: %s.", note.message))

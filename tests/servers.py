@@ -1,0 +1,34 @@
+"""A real server for the pass that is running."""
+
+import contextlib
+from pathlib import Path
+
+import virtual_gpu
+from testbed import comfyui
+from testbed.server import ComfyServer
+
+
+@contextlib.contextmanager
+def serving(config, folder, models_dir, *card_options):
+    flags, launcher = ["--preview-method", "latent2rgb"], None
+    if config.option.machine == "cpu":
+        flags.append("--cpu")
+    else:
+        options = [*card_options, *["--dynamic-vram"] * config.option.dynamic_vram]
+        script = Path(virtual_gpu.__file__).with_name("serve.py")
+        launcher = [script, "--cards-mb", "8192,4096", *options, "--comfyui", comfyui.locate(), "--"]
+    with ComfyServer(folder, flags, launcher, models_dir) as server:
+        assert ("DynamicVRAM support detected" in server.log) == ("--dynamic-vram" in (launcher or ()))
+        yield server
+    assert "STREAM RACE" not in server.log
+
+
+def with_digest(graph, *outputs):
+    return graph.prompt, graph.add("TestbedDigest", value=outputs[-1])
+
+
+def sha256(server, job):
+    prompt, digest = with_digest(*job)
+    found = server.run(prompt).digest(digest)
+    assert found["finite"]
+    return found["sha256"]
