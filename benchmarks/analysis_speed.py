@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 FIRST_TARGET_S, REPEAT_TARGET_S, ANSWER_TARGET_S = 10, 0.2, 1
 READ_TARGET_MIB = 64  # headers, tokenizers and Python's own imports
 GROWTH_TARGET = 15
-CARD = json.loads((comfyui.ROOT / "tests" / "machines" / "one-24gb.json").read_text())
+CARD, TWO_CARDS = (
+    json.loads((comfyui.ROOT / "tests" / "machines" / f"{name}.json").read_text())
+    for name in ("one-24gb", "24gb-and-12gb")
+)
 
 
 def analyze(server: "ComfyServer", graph: Graph, machine: Any) -> float:
@@ -82,29 +85,35 @@ def main() -> int:
     targets = {}
     with benchmarking.models_folder(None) as folder:
         flux, wan = full_size.write_flux(folder), full_size.write_wan(folder)
-        graphs = {
-            "Flux 1024x1024": full_size.graph(flux, 1024, 1024, holding=None),
-            "Wan 14B 1280x720x81": full_size.graph(wan, 1280, 720, 81, holding=None),
+        picture = full_size.graph(flux, 1024, 1024, holding=None)
+        video = full_size.graph(wan, 1280, 720, 81, holding=None)
+        cases = {
+            "Flux 1024x1024, card": (picture, CARD),
+            "Flux 1024x1024, CPU": (picture, None),
+            "Flux 1024x1024, Policy": (
+                full_size.graph(flux, 1024, 1024, 1, {"mode": "auto"}, holding=None),
+                TWO_CARDS,
+            ),
+            "Wan 14B 1280x720x81, card": (video, CARD),
+            "Wan 14B 1280x720x81, CPU": (video, None),
         }
 
         def serve() -> ComfyServer:
             return ComfyServer(comfyui.CACHE / "benchmarks" / "analysis", benchmarking.FLAGS, None, folder)
 
         print(f"\n{'':32}{'first s':>9}{'repeat s':>10}{'other request s':>17}{'read MiB':>10}")
-        for title, graph in graphs.items():
-            for where, machine in (("card", CARD), ("CPU", None)):
-                with serve() as server:
-                    process = psutil.Process(server.pid)
-                    before = benchmarking.bytes_read(process)
-                    first_s, answer_s = first(server, graph, machine)
-                    repeat_s = repeated(server, graph, machine)
-                    read_mib = (benchmarking.bytes_read(process) - before) / (1 << 20)
-                name = f"{title}, {where}"
-                print(f"{name:32}{first_s:9.1f}{repeat_s:10.3f}{answer_s:17.2f}{read_mib:10.0f}", flush=True)
-                targets[f"{name}: first within {FIRST_TARGET_S} s"] = first_s <= FIRST_TARGET_S
-                targets[f"{name}: repeat within {REPEAT_TARGET_S} s"] = repeat_s <= REPEAT_TARGET_S
-                targets[f"{name}: others answered within {ANSWER_TARGET_S} s"] = answer_s <= ANSWER_TARGET_S
-                targets[f"{name}: no weights read"] = read_mib <= READ_TARGET_MIB
+        for name, (graph, machine) in cases.items():
+            with serve() as server:
+                process = psutil.Process(server.pid)
+                before = benchmarking.bytes_read(process)
+                first_s, answer_s = first(server, graph, machine)
+                repeat_s = repeated(server, graph, machine)
+                read_mib = (benchmarking.bytes_read(process) - before) / (1 << 20)
+            print(f"{name:32}{first_s:9.1f}{repeat_s:10.3f}{answer_s:17.2f}{read_mib:10.0f}", flush=True)
+            targets[f"{name}: first within {FIRST_TARGET_S} s"] = first_s <= FIRST_TARGET_S
+            targets[f"{name}: repeat within {REPEAT_TARGET_S} s"] = repeat_s <= REPEAT_TARGET_S
+            targets[f"{name}: others answered within {ANSWER_TARGET_S} s"] = answer_s <= ANSWER_TARGET_S
+            targets[f"{name}: no weights read"] = read_mib <= READ_TARGET_MIB
         with serve() as server:
             small, large = (repeated(server, chain(flux, nodes), CARD) for nodes in (200, 2000))
     print(f"\n200 nodes take {small:.2f} s and 2,000 take {large:.2f} s: {large / small:.1f} times as long.")

@@ -168,7 +168,7 @@ def test_a_controlnet_goes_along_to_the_diffusion_models_card(comfy, machine):
     assert machine.cards[1].used == pytest.approx(held_bytes()["cuda:1"], abs=MIB)
 
 
-def test_each_text_encoder_computes_on_a_device_of_its_own(comfy, machine):
+def test_each_text_encoder_computes_on_a_device_of_its_own(comfy, machine, monkeypatch):
     layout = models.in_dtype(architectures.clip_g(), torch.float16)
     write_safetensors(comfy.scratch("text_encoders", "g.safetensors"), layout, seed=30)
 
@@ -189,7 +189,9 @@ def test_each_text_encoder_computes_on_a_device_of_its_own(comfy, machine):
     job = staged("small=main")
     planned = plan(*job)["stages"]
     machine.cards[1].reset_peak()
-    assert comfy.digest(*job) == expected
+    with monkeypatch.context() as flags:
+        flags.setattr("comfy.cli_args.args.gpu_only", True)  # which leaves results on the cards
+        assert comfy.digest(*job) == expected
     assert (where(models.CLIP_L), where("g.safetensors")) == ("cuda:0", "cuda:1")
     parts = next(each["parts_mb"] for each in planned if each["components"][0].endswith(":2"))
     parts = parts[machine.cards[1].uuid]

@@ -41,6 +41,16 @@ def bytes_outside_torch(device: torch.device | None) -> int:
     return sum(each.loaded_size() for each in patchers if getattr(each, "is_dynamic", bool)())
 
 
+def runs_on_cpu(patcher: Any) -> bool:
+    return not getattr(patcher, "is_dynamic", bool)()
+
+
+def set_load_device(patcher: Any, device: torch.device) -> None:
+    patcher.load_device = device
+    if hasattr(patcher, "register_load_device"):  # dynamic VRAM keeps accounts by device
+        patcher.register_load_device(device)
+
+
 def pause_allocation_graph() -> AbstractContextManager[object]:
     """After 0.33, some models record one block's allocations and replay them. Ours follow no such pattern."""
     pause = getattr(getattr(comfy, "model_prefetch", None), "pause_malloc_graph", nullcontext)

@@ -34,6 +34,8 @@ class _Turns:
             encoder.transformer.get_input_embeddings().register_forward_pre_hook(
                 partial(_Turns._begin, owner, index, own), prepend=True
             )
+            # Under --gpu-only ComfyUI sends each result to the current card, which must be the same for all.
+            encoder.register_forward_hook(partial(_Turns._end, owner))
 
     @contextmanager
     def taken(self, describe: Describe) -> Iterator[None]:
@@ -54,12 +56,16 @@ class _Turns:
             options = {**options, "execution_device": self.elsewhere or self._residencies[index].home}
         type(encoder).set_clip_options(encoder, options)
 
+    def _end(self, *hook_arguments: Any) -> None:
+        self._turn.close()
+        self._current = None
+
     def _begin(self, index: int, encoder_ref: weakref.ref[Any], table: Any, args: tuple[Any, ...]) -> None:
         residency, device, encoder = self._residencies[index], args[0].device, encoder_ref()
         if residency is self._current or encoder is None:
             return
         if self._describe:
-            self._turn.close()
+            self._end()
             self._current = residency
             self._turn.enter_context(announced(residency, device, partial(self._describe, index, device)))
             self._turn.callback(residency.end_run)

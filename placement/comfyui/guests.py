@@ -6,9 +6,14 @@ from typing import Any
 
 import comfy.sampler_helpers
 import torch
+from comfy.controlnet import T2IAdapter
 
+from ..devices.machine import CPU
+from ..errors import StagehandError
+from . import compat
 from .memory import unload_only
 from .patcher import StagedPatcher
+from .runs import RUNS
 
 
 def guests_of(guider: Any) -> list[Any]:
@@ -22,22 +27,34 @@ def guests_of(guider: Any) -> list[Any]:
 @contextmanager
 def brought_along(guider: Any) -> Iterator[None]:
     """Stock loaders put them on the main device. For the run, they go where the diffusion model is."""
-    device: torch.device = guider.model_patcher.load_device
-    away = {each: each.load_device for each in guests_of(guider) if each.load_device != device}
-    adapters = {each: each.device for each in _controls(guider) if getattr(each, "device", device) != device}
-    for patcher, home in away.items():
-        unload_only(patcher, home)
-        patcher.load_device = device
-    for adapter in adapters:  # a T2I adapter has no patcher, and moves itself for each use
-        adapter.device = device
+    patcher, main = guider.model_patcher, RUNS.current().machine.main
+    device: torch.device = patcher.load_device
+    # ComfyUI's own multi-GPU sampling makes a copy of each for each card.
+    if device == main or patcher.get_additional_models_with_key("multigpu"):
+        yield
+        return
+    guests = [each for each in guests_of(guider) if each.load_device == main]
+    if device == CPU and not all(map(compat.runs_on_cpu, guests)):
+        raise StagehandError(
+            f"{patcher.residency.title} computes on the CPU, where ComfyUI's dynamic VRAM cannot run its "
+            "ControlNet or model patch. Put it on a GPU, or start ComfyUI with --disable-dynamic-vram.",
+            "conflict",
+        )
+    # A T2I adapter has no patcher, and moves itself for each use.
+    adapters = [each for each in _controls(guider) if isinstance(each, T2IAdapter) and each.device == main]
+
+    def move(old: torch.device, new: torch.device) -> None:
+        for guest in guests:
+            unload_only(guest, old)
+            compat.set_load_device(guest, new)
+        for adapter in adapters:
+            adapter.device = new
+
+    move(main, device)
     try:
         yield
     finally:
-        for patcher, home in away.items():
-            unload_only(patcher, device)
-            patcher.load_device = home
-        for adapter, home in adapters.items():
-            adapter.device = home
+        move(device, main)
 
 
 def _controls(guider: Any) -> Iterator[Any]:
@@ -45,4 +62,4 @@ def _controls(guider: Any) -> Iterator[Any]:
         control = cond.get("control")
         while control is not None:
             yield control
-            control = control.previous_controlnet
+            control = getattr(control, "previous_controlnet", None)
