@@ -1,14 +1,12 @@
 """The nodes that only describe: where weights wait, which files they come from, and the limits."""
 
-import os
-
 from comfy_api.latest import io
 
 from ..placement.comfyui import files
 from ..placement.comfyui.analysis import gate
 from ..placement.config import DEVICE_NAMES, DTYPES, Limit, ModelConfig, Part, Stage, VramConfig
 from ..placement.errors import StagehandError
-from ..placement.weights.file import Identity
+from ..placement.weights.file import identity_of
 from . import sockets
 
 _STAGES = {
@@ -117,7 +115,7 @@ class ModelConfigNode(io.ComfyNode):
     def fingerprint_inputs(cls, file: str | None = None, **others: object) -> str:
         """A file that was replaced is loaded anew. While its name is unknown, any listed file may be it."""
         names = files.file_names() if file is None else [file]
-        return repr([Identity.of(os.stat(path)) for name in names for path in files.matches(name).values()])
+        return repr([identity_of(path) for name in names for path in files.matches(name).values()])
 
     @classmethod
     def execute(

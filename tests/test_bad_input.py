@@ -194,12 +194,6 @@ def test_a_file_with_nothing_for_the_text_encoder(comfy):
 
 
 @pytest.mark.cpu_only
-def test_a_format_that_is_not_safetensors(comfy):
-    comfy.scratch("checkpoints", "old.ckpt").write_bytes(b"PK")
-    assert "load this one with a stock loader" in loader_message(comfy, ["old.ckpt"])
-
-
-@pytest.mark.cpu_only
 def test_a_file_that_comfyui_cannot_build(comfy):
     shapes = {
         "text_model.encoder.layers.0.mlp.fc1.weight": ((3072, 768), torch.float16),

@@ -49,7 +49,7 @@ def test_automatic_placement_gives_its_reason_and_says_who_gives_way(full_flux):
     assert not any(each["evicts"] or each["streamed_mb"] for each in roomy["stages"])
     laptop = plan(graph, machine=described("laptop-12gb-shared"))
     assert "because no more fits on" in laptop["components"][0]["reason"]
-    assert stage(laptop, "sample")["evicts"][0]["component"].endswith(":text_encoder")
+    assert stage(laptop, "sample")["evicts"][0]["component"].endswith(":text_encoder:1")
     assert "foreign_process" in codes(laptop["warnings"])
 
 

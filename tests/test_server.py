@@ -72,7 +72,7 @@ def test_each_mode_holds_on_each_card_what_the_plan_says(server, machine):
     for policy, (diffusion, text_encoder, vae) in (
         ({"mode": "single", "primary_device": small}, (small, small, small)),
         ({"mode": "auto"}, (large, small, small)),
-        ({"mode": "manual", "overrides": f"diffusion={small}\nvae=main"}, (small, small, large)),
+        ({"mode": "manual", "overrides": f"diffusion={small}\nvae=main"}, (small, large, large)),
     ):
         placed = {"diffusion": diffusion, "text_encoder": text_encoder, "vae": vae}
         assert run_as_planned(server, policy) == (one_card, placed)

@@ -11,8 +11,10 @@ from ..errors import StagehandError
 from ..planning.rounding import FP8_DTYPES, dtypes_for_weight, rounding_steps
 from ..runtime.layer import Layer
 from ..runtime.slot import Slot, leaves
+from ..units import size_text
 from ..weights.placeholder import Placeholder
-from ..weights.source import Derived, Held, Source, cast, uncast
+from ..weights.source import Derived, Held, Source, Unpacked, cast, uncast
+from ..weights.unpacking import is_fast
 from . import compat
 from .settings import Settings
 
@@ -71,6 +73,7 @@ class _Adopter:
         self._model_dtype = settings.model_dtype or model_dtype
         self._used = False
         self._has_fp8 = False
+        self._slow: set[str] = set()
         self._rounded: set[tuple[torch.dtype, torch.dtype]] = set()
 
     def slot(self, module: torch.nn.Module, table: dict[str, Any], name: str) -> Slot:
@@ -85,6 +88,9 @@ class _Adopter:
         origin, casts = uncast(leaf.source)
         self._used |= origin.file is not None
         self._has_fp8 |= leaf.dtype in FP8_DTYPES
+        if isinstance(origin, Unpacked) and leaf.is_contiguous():
+            self._slow |= set() if is_fast(origin.packing) else {origin.packing.name}
+            return cast(origin, *rounding_steps(origin.dtype, casts))
         if not leaf.is_contiguous():
             strided = origin
             origin = Derived(strided, lambda: strided.read().contiguous(), [strided])
@@ -117,6 +123,19 @@ class _Adopter:
         for stored, rounded in sorted(self._rounded, key=str):
             settings = settings.noting(
                 f"{dtype_name(rounded)} rounds the file's {dtype_name(stored)} values", "rounded"
+            )
+        if self._slow:
+            settings = settings.noting(
+                f"{' and '.join(sorted(self._slow))} weights are unpacked on the CPU for every step, which "
+                "is slow. Q8_0, Q4_0 to Q5_1 and the K types are much faster",
+                "slow_type",
+            )
+        if size_bytes := settings.file.weights.unstreamable_bytes:
+            note = (
+                f"its format cannot be read piece by piece, so all {size_text(size_bytes)} of it stay in RAM "
+            )
+            settings = settings.noting(
+                note + "until a Release. A safetensors version would stream", "held_in_ram"
             )
         if settings.model_dtype in FP8_DTYPES and not self._has_fp8:
             settings = settings.noting("ComfyUI's fp8 option covers none of its layers, so it stays wider")

@@ -10,6 +10,7 @@ import folder_paths
 import torch
 
 from ..config import Part
+from ..errors import StagehandError
 from ..planning.rounding import FP8_DTYPES
 from ..runtime.slot import leaves
 from ..weights.deferring import placeholders
@@ -123,7 +124,25 @@ def _text_encoder(parts: Sequence[Settings], like: Settings, clip_type: Any) -> 
         )
     if clip is not None:
         settle_dtypes(clip.cond_stage_model)
+        _guard_vision_towers(clip.cond_stage_model, like.file.config.title)
     return clip
+
+
+def _guard_vision_towers(model: torch.nn.Module, title: str) -> None:
+    """A Qwen-VL in GGUF has its vision tower in another file. Zeros would give a wrong picture."""
+
+    def refuse(*hook_arguments: Any) -> None:
+        raise StagehandError(
+            f"{title} has no vision tower, but it was given a picture. Use its safetensors version.",
+            "bad_file",
+        )
+
+    for name, module in model.named_modules():
+        firsts = (leaves(each)[0] for each in module.parameters())
+        if name.endswith(".visual") and not any(
+            isinstance(each, Placeholder) and each.source.file for each in firsts
+        ):
+            module.register_forward_pre_hook(refuse)
 
 
 def _vae(settings: Settings) -> Any:

@@ -27,6 +27,10 @@ class ModelFile:
     role: Role  # of a checkpoint: diffusion
     checkpoint: Any = None  # ComfyUI's model config, if the file has more than its diffusion model
 
+    @property
+    def is_packed(self) -> bool:
+        return any(entry.packing for entry in self.weights.header.entries.values())
+
 
 def inspect_file(config: ModelConfig) -> ModelFile:
     weights = WeightFile(config.path, config.title)

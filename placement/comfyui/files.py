@@ -1,25 +1,35 @@
 """From the name in a workflow to a file in ComfyUI's model folders. A name is never used as a path."""
 
 import os
+import unicodedata
+from contextlib import suppress
 
 import folder_paths
 import nodes
 
 from ..errors import StagehandError
+from ..weights.members import TINY_VAES, shard_names
 
 FOLDERS = ("checkpoints", "diffusion_models", "text_encoders", "vae", "vae_approx")
 
 
+_GGUF_LISTS: dict[str, tuple[list[str], dict[str, float], list[str]]] = {}  # roots, their state, the names
+
+
 def file_names() -> list[str]:
-    """What the stock loaders list. Of vae_approx that is only the files that are whole VAEs."""
-    vaes = set(nodes.VAELoader.INPUT_TYPES()["required"]["vae_name"][0])
-    listed = ((folder, name) for folder in FOLDERS for name in folder_paths.get_filename_list(folder))
-    return list(dict.fromkeys(name for folder, name in listed if folder != "vae_approx" or name in vaes))
+    """What the stock loaders list, and GGUF files. Of a sharded model, only the first shard that is there."""
+    vaes = nodes.VAELoader.INPUT_TYPES()["required"]["vae_name"][0]
+    listed = [name for folder in FOLDERS[:-1] for name in _names_in(folder)]
+    listed += [name for name in vaes if name in TINY_VAES or name in _names_in("vae_approx")]
+    models: dict[str, str] = {}
+    for name in listed:
+        models.setdefault(shard_names(name)[0], name)
+    return list(models.values())
 
 
 def matches(name: str, folder: str = "auto") -> dict[str, str]:
     """The paths that the name could mean, by folder."""
-    wanted = name.replace("\\", "/")
+    wanted = _plain(name)
     folders = FOLDERS if folder == "auto" else (folder,)
     found = {each: path for each in folders if (path := _listed_path(each, wanted))}
     prefix, _, rest = wanted.partition("/")
@@ -52,8 +62,34 @@ def find(name: str, folder: str) -> tuple[str, str]:
 
 
 def _listed_path(folder: str, name: str) -> str | None:
-    for listed in folder_paths.get_filename_list(folder):
-        if listed.replace("\\", "/") == name:
+    is_tiny = folder == "vae_approx" and name in TINY_VAES  # the stock loader's name for two files
+    for listed in _names_in(folder):
+        if listed.startswith(f"{name}_decoder.") if is_tiny else _plain(listed) == name:
             path: str | None = folder_paths.get_full_path(folder, listed)
             return path
     return None
+
+
+def _plain(name: str) -> str:
+    """Windows and macOS spell the same name in ways of their own."""
+    return unicodedata.normalize("NFC", name.replace("\\", "/"))
+
+
+def _names_in(folder: str) -> list[str]:
+    return sorted({*folder_paths.get_filename_list(folder), *_gguf_names(folder)})
+
+
+def _gguf_names(folder: str) -> list[str]:
+    """ComfyUI's lists leave them out. Adding the extension there would show them in stock loaders too."""
+    roots = [root for root in folder_paths.get_folder_paths(folder) if os.path.isdir(root)]
+    known_roots, changed_at, names = _GGUF_LISTS.get(folder, (None, {}, []))
+    with suppress(OSError):
+        if roots == known_roots and all(os.path.getmtime(each) == time for each, time in changed_at.items()):
+            return names
+    changed_at, names = {}, []
+    for root in roots:
+        found, folders = folder_paths.recursive_search(root, excluded_dir_names=[".git"])
+        names += folder_paths.filter_files_extensions(found, [".gguf"])
+        changed_at |= folders
+    _GGUF_LISTS[folder] = roots, changed_at, names
+    return names

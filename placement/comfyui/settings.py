@@ -157,14 +157,15 @@ def resolve(file: ModelFile, role: Role, target: Target, ids: tuple[str, ...]) -
         dtype = config[stage].dtype
         if isinstance(dtype, torch.dtype) and config[stage].device != "disk":
             holding.append(dtype)
-        elif isinstance(dtype, torch.dtype) and dtype != _stored_dtype(file):
+        elif isinstance(dtype, torch.dtype) and dtype != _stored_dtype(file) and not file.is_packed:
             notes.append(f"{stage.value} is on disk, so it has the file's dtype and not {dtype_name(dtype)}")
 
     wanted = config.computation.dtype
     if wanted is Keyword.DISK:
         wanted = _stored_dtype(file)
-        if wanted not in _COMPUTE_DTYPES:
-            notes.append(f"the file holds {dtype_name(wanted)}, so computation_dtype is ComfyUI's choice")
+        if wanted not in _COMPUTE_DTYPES or file.is_packed:
+            held = "quantised weights" if file.is_packed else dtype_name(wanted)
+            notes.append(f"the file holds {held}, so computation_dtype is ComfyUI's choice")
             wanted = Keyword.AUTO
     compute_dtype = wanted if isinstance(wanted, torch.dtype) else None
     settings = Settings(
@@ -220,10 +221,12 @@ def _for_device(settings: Settings, target: Target) -> Settings:
 
 def _for_role(settings: Settings, role: Role) -> Settings:
     fp8 = [dtype for dtype in settings.stage_dtypes if dtype in FP8_DTYPES]
-    if role is Role.VAE and fp8:
+    if fp8 and (role is Role.VAE or settings.file.is_packed):
         holding = tuple(dtype for dtype in settings.holding_dtypes if dtype not in fp8)
         compute_dtype = None if settings.compute_dtype in fp8 else settings.compute_dtype
         adjusted = replace(settings, holding_dtypes=holding, compute_dtype=compute_dtype)
+        if settings.file.is_packed:
+            return adjusted.noting("its weights are quantised already, so fp8 is not applied")
         return adjusted.noting("ComfyUI has no fp8 for VAEs, so those stages have its own choice of dtype")
     if role is Role.TEXT_ENCODER and settings.compute_dtype not in (None, torch.float32):
         return settings.noting("computation_dtype sets its weights only; ComfyUI encodes text in float32")

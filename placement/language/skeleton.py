@@ -10,6 +10,7 @@ import torch
 
 from ..errors import StagehandError
 from ..weights.file import WeightFile
+from ..weights.members import shard_names
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ def read_skeleton(folder: Path) -> Skeleton:
             f"There is no config.json in {folder}. Give the folder of a downloaded Transformers model.",
             "missing_file",
         )
-    files = [WeightFile(str(path), path.name) for path in sorted(folder.glob("*.safetensors"))]
+    models = {shard_names(str(path))[0]: path for path in sorted(folder.glob("*.safetensors"), reverse=True)}
+    files = [WeightFile(str(path), path.name) for path in models.values()]
     entries = {name: entry for file in files for name, entry in file.header.entries.items()}
     config, model = _build(folder)
 

@@ -44,6 +44,8 @@ class LayerFootprint:
     borrows: bool = True  # may be streamed through the arena
     fixture: bool = False  # too small to be worth streaming
     prefers_ram: bool = False  # under `auto`, a copy in RAM saves reading the file again
+    merges_once: bool = True  # if it is resident; a packed layer is merged for every call
+    by_rows: bool = False  # a call takes a few of its rows, wherever it is
 
     def bytes_on(self, device: torch.device, compute: torch.device) -> int:
         return self.resident_bytes if device == compute else self.held_bytes
@@ -112,6 +114,7 @@ class ComponentFootprint:
     is_free: bool = False  # for a Policy to put on any card
     why: str = ""  # it computes there, if a Policy has a say
     cap_bytes: int | None = None  # the RAM that a Policy allows it
+    unstreamable: Mapping[str, int] = field(default_factory=dict)  # its files that stay in RAM, by path
 
 
 @dataclass(frozen=True)

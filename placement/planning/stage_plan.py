@@ -211,9 +211,9 @@ class _Attempt:
         for layer, home in zip(self.layers, homes, strict=True):
             moment = working.peak if working.layers is None else working.layers.get(layer.name)
             copies = layer.cast_bytes + layer.merge_bytes - (lent if layer.name in early else 0)
-            if home == compute and layer.merge_bytes:
+            if home == compute and layer.merge_bytes and layer.merges_once:
                 moment = Moment()  # merged once, before anything runs
-            elif home != compute and not (layer.borrows and layer.held_bytes <= lent):
+            elif home != compute and not layer.by_rows and not (layer.borrows and layer.held_bytes <= lent):
                 copies += layer.held_bytes
             if moment and copies:
                 tensors = max(tensors, moment.tensor_bytes + copies)
@@ -243,7 +243,7 @@ class _Attempt:
                 required[home] += layer.bytes_on(home, compute)
                 titles.setdefault(home, layer.title)
             runs = working.layers is None or layer.name in working.layers
-            if runs and not layer.fixture and not home == layer.places.onload == compute:
+            if runs and not (layer.fixture or layer.by_rows) and not home == layer.places.onload == compute:
                 largest, largest_title = max((largest, largest_title), (layer.held_bytes, layer.title))
 
         refusals = []

@@ -61,16 +61,22 @@ class Binder:
         if stream:
             stream.close()
 
-    def _enter(self, layer: Layer, args: tuple[Any, ...]) -> None:
+    def _enter(self, layer: Layer, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """Returns the call's arguments if they are to change."""
         self._depth[layer] = self._depth.get(layer, 0) + 1
         if self._depth[layer] > 1:
-            return
+            return None
         if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in args):
             raise StagehandError(
                 f"{layer.component.title} comes from a Stagehand Loader, which cannot train: a layer's "
                 "weights are gone before the backward pass. Load this model with a stock loader."
             )
         fetched, start = {}, time.perf_counter()
+        if not layer.borrows and args and (table := layer.table()):
+            wanted, places = args[0].unique(return_inverse=True)
+            table.bind(table.rows(wanted))
+            self.waited_s += time.perf_counter() - start
+            return places, *args[1:]
         if layer.borrows:
             self._order.ran(layer.name)
             if not self._opened:
@@ -80,6 +86,7 @@ class Binder:
         for slot in layer.slots:
             slot.bind(slot.value(fetched.get(slot)))
         self.waited_s += time.perf_counter() - start
+        return None
 
     def _leave(self, layer: Layer, args: tuple[Any, ...]) -> None:
         self._depth[layer] = max(0, self._depth.get(layer, 0) - 1)
@@ -110,15 +117,16 @@ def is_binding_hook(hook: Any) -> bool:
 
 @torch.compiler.disable  # traced, it would hand one layer's weights to another
 def _on_call(
-    step: Callable[[Binder, Layer, tuple[Any, ...]], None],
+    step: Callable[[Binder, Layer, tuple[Any, ...]], Any],
     binder_ref: weakref.ref[Binder],
     layer_ref: weakref.ref[Layer],
     module: torch.nn.Module,
     args: tuple[Any, ...],
     output: Any = None,
-) -> None:
+) -> Any:
     binder, layer = binder_ref(), layer_ref()
     # A deep copy of the module inherits the hooks, but has real weights of its own.
     if binder and layer and module is layer.module():
         with binder._outside_forward():
-            step(binder, layer, args)
+            return step(binder, layer, args)
+    return None

@@ -1,5 +1,6 @@
 """The unit that moves: a module's own weights, without those of its children."""
 
+import math
 import weakref
 from collections.abc import Container
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import torch
 from ..devices.machine import CPU
 from ..planning.footprints import LayerFootprint, Places
 from ..units import MIB
+from ..weights.unpacking import scratch_bytes
 from .host_memory import Pinner
 from .slot import Slot
 
@@ -43,21 +45,41 @@ class Layer:
     def slots(self) -> list[Slot]:
         return [slot for slot in self.all_slots if slot.managed]
 
+    def table(self) -> Slot | None:
+        """Its one slot, if it is a packed embedding table that can be read row by row."""
+        module = self.module()
+        if not isinstance(module, torch.nn.Embedding) or module.padding_idx is not None:
+            return None
+        if len(slots := self.slots) != 1:
+            return None
+        slot, packing = slots[0], slots[0].weights[0].packing
+        is_plain = not (slot.patch or slot.overlay or getattr(module, "weight_function", None))
+        return slot if packing and is_plain and module.embedding_dim % packing.block_values == 0 else None
+
     def footprint(self, places: Places, to_patch: Container[str] = ()) -> LayerFootprint:
         """`to_patch` names weights that will get a patch, as the model's state dict does."""
         slots = self.slots
         patched = [slot for slot in slots if slot.patch or f"{self.name}.{slot.name}" in to_patch]
+        packed = [slot for slot in slots if slot.is_packed]
+        by_rows = bool(packed) and not patched and self.table() is not None
+        cast_bytes = sum(slot.ready_bytes for slot in slots if slot.ready_bytes != slot.held_bytes)
+        cast_bytes += sum(scratch_bytes(math.prod(slot.weights[0].source.shape)) for slot in packed)
         return LayerFootprint(
             name=self.name,
             title=self.component.title,
             places=places,
             held_bytes=sum(slot.held_bytes for slot in slots),
-            resident_bytes=sum(slot.ready_bytes if slot in patched else slot.held_bytes for slot in slots),
-            cast_bytes=sum(slot.ready_bytes for slot in slots if slot.ready_bytes != slot.held_bytes),
+            resident_bytes=sum(
+                slot.ready_bytes if slot in patched and slot not in packed else slot.held_bytes
+                for slot in slots
+            ),
+            cast_bytes=0 if by_rows else cast_bytes,
             merge_bytes=sum(_MERGE_BYTES_PER_ELEMENT * slot.table[slot.name].numel() for slot in patched),
             borrows=self.borrows,
             fixture=self.fixture,
             prefers_ram=bool(patched) or self.bytes_on(CPU) > 0,
+            merges_once=not any(slot in packed for slot in patched),
+            by_rows=by_rows,
         )
 
     def bytes_on(self, device: torch.device) -> int:

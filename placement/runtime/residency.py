@@ -197,6 +197,8 @@ class Residency:
         """Hold nothing, whatever the offload stage says."""
         self.end_run()
         self.plan = None
+        for file in self.files:
+            file.forget()
         self._move([set()] * len(self.layers))
 
     def _compute_on(self, device: torch.device) -> None:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
 
 from ..devices.machine import CPU
 from ..weights.placeholder import Cell, Placeholder
-from ..weights.source import Held, Source, cast
+from ..weights.source import Held, Source, Unpacked, cast, uncast
+from ..weights.unpacking import unpack
 from .host_memory import Pinner
 from .transfer import copy_to
 
@@ -36,15 +38,26 @@ class Weight(Cell):
 
     def __init__(self, slot: Slot, held: Source, dtype: torch.dtype) -> None:
         super().__init__(cast(held, dtype))
-        self.held = held  # rounded, in the dtype that it waits in
+        origin, self._casts = uncast(self.source)
+        self.packing = origin.packing if isinstance(origin, Unpacked) else None
+        # Rounded, in the dtype that it waits in. GGUF's blocks wait as they are.
+        self.held = origin.packed if isinstance(origin, Unpacked) else held
         self._slot = weakref.ref(slot)
 
     def read(self, device: torch.device) -> torch.Tensor:
         slot = self._owner()
         return super().read(device) if slot is None else slot.read(slot.weights.index(self), device)
 
+    def widened(self, held: torch.Tensor) -> torch.Tensor:
+        """Values in the dtype that the layer has. From blocks they are as many rows as those make."""
+        if self.packing:
+            first, *others = self._casts or [self.source.dtype]
+            held = reduce(torch.Tensor.to, others, unpack(held, self.packing, first))
+            return held.view(-1, *self.source.shape[1:])
+        return held if held.dtype == self.source.dtype else held.to(self.source.dtype)
+
     def write(self, source: Source) -> None:
-        self.source = self.held = source
+        self.source, self.held, self.packing = source, source, None
         if slot := self._owner():
             slot.edited()
 
@@ -100,9 +113,14 @@ class Slot:
         return sum(weight.source.size_bytes for weight in self.weights)
 
     @property
+    def is_packed(self) -> bool:
+        """Unpacked for each call. It is never kept with its patch merged, which is several times larger."""
+        return self.weights[0].packing is not None
+
+    @property
     def ready(self) -> bool:
         """Whether the layer can compute with a copy as it is."""
-        if self.overlay or self.patch:
+        if self.overlay or self.patch or self.is_packed:
             return self.merged is not None and not self.overlay
         return self.device in self.copies and self.held_bytes == self.ready_bytes and not self._channels_last
 
@@ -120,7 +138,7 @@ class Slot:
         return [weight.held for weight in self.weights]
 
     def hold(self, device: torch.device, pinner: Pinner | None = None) -> None:
-        if device == self.device and self.patch:
+        if device == self.device and self.patch and not self.is_packed:
             if self.merged is None:
                 self.merged = self._patched(None)
             self.copies.pop(device, None)
@@ -154,6 +172,19 @@ class Slot:
         value = self._patched(fetched) if self.merged is None else self.merged
         return self.overlay(self, value) if self.overlay else value
 
+    def rows(self, indices: torch.Tensor) -> torch.Tensor:
+        """Some rows of a packed table, on the compute device. The rest is neither read nor unpacked."""
+        weight = self.weights[0]
+        row_bytes = weight.held.size_bytes // weight.source.shape[0]
+        if self.copies:
+            table = self.copies.get(self.device, next(iter(self.copies.values())))[0].view(-1, row_bytes)
+            packed = table[indices.to(table.device)]
+        else:
+            packed = torch.empty((len(indices), row_bytes), dtype=torch.uint8, device=CPU)
+            for row, index in zip(packed, indices.tolist(), strict=True):
+                weight.held.read_into(row, index * row_bytes)
+        return self._assemble([weight.widened(packed.to(self.device).view(-1))])
+
     def bind(self, value: torch.Tensor) -> None:
         self.table[self.name] = self._bound = value
 
@@ -186,9 +217,8 @@ class Slot:
         return self.patch.merge(self, value) if self.patch else value
 
     def _widened(self, held: torch.Tensor, weight: Weight) -> torch.Tensor:
-        if self._channels_last:
-            held = held.to(memory_format=torch.channels_last)
-        return held if held.dtype == weight.source.dtype else held.to(weight.source.dtype)
+        value = weight.widened(held)
+        return value.to(memory_format=torch.channels_last) if self._channels_last else value
 
     def _make_resting(self) -> None:
         self._resting = self._stand_in(self.weights, self.device)

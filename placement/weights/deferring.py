@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from ..devices.machine import CPU
 from .file import WeightFile
 from .placeholder import DEFERRING, Cell, Placeholder
-from .source import Stored, Zeros
+from .source import Zeros, source_of
 
 # Smaller tensors of zeros are usually tables that a constructor goes on to fill.
 _MIN_DEFERRED_ZEROS = 1 << 18
@@ -18,7 +18,10 @@ _MIN_DEFERRED_ZEROS = 1 << 18
 
 def placeholders(file: WeightFile) -> dict[str, torch.Tensor]:
     """A fresh state dict for the file. Loaders take theirs apart."""
-    return {name: Placeholder(Cell(Stored(file, entry))) for name, entry in file.header.entries.items()}
+    return {
+        name: Placeholder(Cell(source_of(file, name))) if entry.value is None else entry.value.clone()
+        for name, entry in file.header.entries.items()
+    }
 
 
 @contextmanager

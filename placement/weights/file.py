@@ -1,17 +1,30 @@
-"""One model file, read with plain reads.
+"""A model's file or files, read with plain reads.
 
-It is never mapped: a mapped file that gets cut short kills the process, mapping can fail on Windows, and
+None is ever mapped: a mapped file that gets cut short kills the process, mapping can fail on Windows, and
 mapped pages count against the process. No handle stays open either, so users can move or delete it.
 """
 
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import BinaryIO
+
+import torch
 
 from ..errors import StagehandError
-from .safetensors_header import BadHeader, read_header
+from ..recent import Recent
+from . import gguf_header, pickle_header, safetensors_header
+from .header import BadHeader, Header, TensorEntry
+from .members import TINY_VAES, Member, members_of, tiny_vae_name
 
-SUFFIXES = (".safetensors", ".sft")
+_READERS = {
+    **dict.fromkeys((".safetensors", ".sft"), safetensors_header.read_header),
+    ".gguf": gguf_header.read_header,
+    **dict.fromkeys((".ckpt", ".pt", ".pth", ".bin", ".pkl", ".pt2"), pickle_header.read_header),
+}
+_SLOW_HEADERS: Recent[Header] = Recent(64)
 
 
 @dataclass(frozen=True)
@@ -25,50 +38,133 @@ class Identity:
         return cls(status.st_size, status.st_mtime_ns, status.st_ino)
 
 
+def identity_of(path: str) -> tuple[Identity, ...]:
+    """Changes when any of the model's files does. Reading one that is absent gives the error."""
+    found = []
+    for member in members_of(path):
+        with suppress(OSError):
+            found.append(Identity.of(os.stat(member.path)))
+    return tuple(found)
+
+
 class WeightFile:
     def __init__(self, path: str, name: str) -> None:
         self.path = path
         self.name = name
         self.bytes_read = 0
-        self._counting = threading.Lock()
-        if not path.lower().endswith(SUFFIXES):
-            raise StagehandError(
-                f"{name} is not a .safetensors or .sft file, and Stagehand reads only those. "
-                "Choose the model's safetensors version, or load this one with a stock loader.",
-                "bad_file",
-            )
-        try:
-            with open(path, "rb") as stream:
-                self.identity = Identity.of(os.fstat(stream.fileno()))
-                self.header = read_header(stream, self.identity.size_bytes)
-        except BadHeader as fault:
-            raise StagehandError(f"{name} cannot be read: {fault}. Download it again.", "bad_file") from None
-        except OSError as error:
-            raise self._unreadable(error) from None
+        self._lock = threading.RLock()
+        self._identities: dict[Member, Identity] = {}
+        self._members: dict[str, Member] = {}  # by tensor
+        self._loaded: dict[Member, dict[str, torch.Tensor]] = {}
+        self.header = self._joined_header()
+        self.identity = tuple(self._identities.values())
+        self.size_bytes = sum(each.size_bytes for each in self.identity)
+        # What stays in RAM from its first use, because it cannot be read piece by piece.
+        self.unstreamable_bytes = sum(
+            each.size_bytes for each in self.header.entries.values() if each.offset is None
+        )
 
-    def read_into(self, buffer: memoryview, offset: int) -> None:
+    def read_into(self, tensor: str, buffer: memoryview, offset: int) -> None:
+        """From the file that has that tensor."""
         done = 0
-        try:
-            with open(self.path, "rb", buffering=0) as stream:
-                stream.seek(offset)
-                while done < len(buffer) and (count := stream.readinto(buffer[done:])):
-                    done += count
-                # Checked last, to catch a change during the read too.
-                unchanged = Identity.of(os.fstat(stream.fileno())) == self.identity
-        except OSError as error:
-            raise self._unreadable(error) from None
-        if done < len(buffer) or not unchanged:
-            raise StagehandError(
-                f"{self.name} was replaced or cut short while Stagehand was using it. "
-                "Queue the workflow again to load the file as it is now.",
-                "bad_file",
-            )
-        with self._counting:
+        with self._unchanged(self._members[tensor]) as stream:
+            stream.seek(offset)
+            while done < len(buffer) and (count := stream.readinto(buffer[done:])):  # type: ignore[attr-defined]
+                done += count
+        if done < len(buffer):
+            raise self._changed()
+        with self._lock:
             self.bytes_read += done
 
-    def _unreadable(self, error: OSError) -> StagehandError:
+    def loaded(self, tensor: str) -> torch.Tensor:
+        """For a tensor that has no offset."""
+        member = self._members[tensor]
+        with self._lock:
+            if member not in self._loaded:
+                with self._unchanged(member, buffering=-1) as stream:
+                    tensors = pickle_header.load_whole(stream)
+                self._loaded[member] = tensors
+                self.bytes_read += self._identities[member].size_bytes
+            return self._loaded[member][tensor.removeprefix(member.prefix)]
+
+    def forget(self) -> None:
+        with self._lock:
+            self._loaded.clear()
+
+    def _joined_header(self) -> Header:
+        members = members_of(self.path)
+        if len(members) > 1 and (absent := [each.path for each in members if not os.path.exists(each.path)]):
+            more = f" and {len(absent) - 1} more" if absent[1:] else ""
+            raise StagehandError(
+                f"{self.name} is one of {len(members)} files that make a model, but "
+                f"{os.path.basename(absent[0])}{more} cannot be found. Download them all into one folder.",
+                "missing_file",
+            )
+        entries: dict[str, TensorEntry] = {}
+        metadata: dict[str, str] = {}
+        for member in members:
+            header = self._header_of(member)
+            metadata |= header.metadata or {}
+            for name, entry in header.entries.items():
+                if (first := self._members.setdefault(member.prefix + name, member)) is not member:
+                    both = " and ".join(os.path.basename(each.path) for each in (first, member))
+                    raise StagehandError(
+                        f"{both} both hold {name!r:.80}, so they are not shards of one model. "
+                        "Download them again.",
+                        "bad_file",
+                    )
+                entries[member.prefix + name] = entry
+        if (tiny := tiny_vae_name(self.path)) and (scales := TINY_VAES[tiny]):
+            values = (TensorEntry.of(torch.tensor(each)) for each in scales)
+            entries |= zip(("vae_scale", "vae_shift"), values, strict=True)
+        if tiny == "taef2":
+            metadata["tae_latent_channels"] = 128  # type: ignore[assignment]
+        # Sorted, as the safetensors package lists them: some of ComfyUI's loaders depend on the order.
+        return Header(dict(sorted(entries.items())), metadata or None)
+
+    def _header_of(self, member: Member) -> Header:
+        read = _READERS.get(os.path.splitext(member.path)[1].lower())
+        with self._opened(member, buffering=-1) as stream:
+            if read is None:
+                raise BadHeader(f"its name ends in none of {', '.join(_READERS)}", "Choose another file")
+            self._identities[member] = identity = Identity.of(os.fstat(stream.fileno()))
+            if read is safetensors_header.read_header:
+                return read(stream, identity.size_bytes)
+            return _SLOW_HEADERS.get_or_make(
+                (member.path, identity), lambda: read(stream, identity.size_bytes)
+            )
+
+    @contextmanager
+    def _unchanged(self, member: Member, buffering: int = 0) -> Iterator[BinaryIO]:
+        with self._opened(member, buffering) as stream:
+            try:
+                yield stream
+            finally:  # checked last, to catch a change during the read too
+                if Identity.of(os.fstat(stream.fileno())) != self._identities[member]:
+                    raise self._changed()
+
+    @contextmanager
+    def _opened(self, member: Member, buffering: int) -> Iterator[BinaryIO]:
+        name = (
+            self.name
+            if member.path == self.path
+            else f"{os.path.basename(member.path)}, a part of {self.name},"
+        )
+        try:
+            with open(member.path, "rb", buffering=buffering) as stream:
+                yield stream
+        except BadHeader as fault:
+            raise StagehandError(f"{name} cannot be read: {fault}. {fault.way_out}.", "bad_file") from None
+        except OSError as error:
+            raise StagehandError(
+                f"{name} cannot be read: {error.strerror or error}. Check that the file is still there, "
+                "that its drive is connected and that ComfyUI may read it, then queue the workflow again.",
+                "bad_file",
+            ) from None
+
+    def _changed(self) -> StagehandError:
         return StagehandError(
-            f"{self.name} cannot be read: {error.strerror or error}. Check that the file is still there, "
-            "that its drive is connected and that ComfyUI may read it, then queue the workflow again.",
+            f"{self.name} was replaced or cut short while Stagehand was using it. "
+            "Queue the workflow again to load the file as it is now.",
             "bad_file",
         )

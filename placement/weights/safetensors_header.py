@@ -5,16 +5,20 @@ page file is small, and it does not tell offsets.
 """
 
 import json
-import math
-from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, BinaryIO
 
 import torch
 
-from ..units import MIB, size_text
-
-MAX_HEADER_BYTES = 100 * MIB
+from ..units import size_text
+from .header import (
+    MAX_HEADER_BYTES,
+    BadHeader,
+    Header,
+    TensorEntry,
+    check_spans,
+    is_countable,
+    something_else,
+)
 
 _DTYPE_NAMES = {
     "BOOL": "bool",
@@ -40,32 +44,11 @@ _DTYPE_NAMES = {
 _DTYPES = {code: getattr(torch, name) for code, name in _DTYPE_NAMES.items() if hasattr(torch, name)}
 
 
-class BadHeader(Exception):
-    """Its text finishes the sentence "<file> cannot be read: ..."."""
-
-
-@dataclass(frozen=True)
-class TensorEntry:
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    offset: int  # from the start of the file
-
-    @property
-    def size_bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-
-@dataclass(frozen=True)
-class Header:
-    entries: dict[str, TensorEntry]
-    metadata: dict[str, str] | None
-
-
 def read_header(stream: BinaryIO, file_bytes: int) -> Header:
     start = stream.read(32)
     length = int.from_bytes(start[:8], "little")
     if len(start) < 10 or start[8:9] != b"{":
-        raise BadHeader(_what_else(start))
+        raise something_else(start, "safetensors")
     if length > MAX_HEADER_BYTES:
         raise BadHeader(f"its header claims more than {size_text(MAX_HEADER_BYTES)}, so it is damaged")
     if 8 + length > file_bytes:
@@ -77,18 +60,8 @@ def read_header(stream: BinaryIO, file_bytes: int) -> Header:
         raise BadHeader("its header is not valid JSON, so it is damaged") from None
 
     metadata = table.pop("__metadata__", None)
-    # Sorted, as the safetensors package lists them: some of ComfyUI's loaders depend on the order.
-    entries = {name: _entry(name, table[name], 8 + length) for name in sorted(table)}
-    if not entries:
-        raise BadHeader("it holds no tensors")
-    spans = sorted((entry.offset, entry.offset + entry.size_bytes) for entry in entries.values())
-    if any(end > next_start for (_, end), (next_start, _) in pairwise(spans)):
-        raise BadHeader("its tensors overlap, so it is damaged")
-    if spans[-1][1] > file_bytes:
-        raise BadHeader(
-            f"it has {file_bytes:,} of the {spans[-1][1]:,} bytes that its header lists, "
-            "so the download did not finish"
-        )
+    entries = {name: _entry(name, fields, 8 + length) for name, fields in table.items()}
+    check_spans(entries.values(), file_bytes)
     return Header(entries, metadata if isinstance(metadata, dict) else None)
 
 
@@ -103,16 +76,6 @@ def _entry(name: str, fields: Any, data_offset: int) -> TensorEntry:
     if code not in _DTYPES:
         raise BadHeader(f"{name!r} has the dtype {code}, which this version of torch does not have")
     entry = TensorEntry(_DTYPES[code], shape, data_offset + begin)
-    if entry.size_bytes != end - begin:
+    if entry.size_bytes != end - begin or not is_countable(shape):
         raise damaged
     return entry
-
-
-def _what_else(start: bytes) -> str:
-    if not start:
-        return "it is empty"
-    if start.startswith(b"version https://git-lfs"):
-        return "it is a Git LFS pointer, not the weights themselves"
-    if start.lstrip().startswith(b"<"):
-        return "it is a saved web page, not the weights themselves"
-    return "it is not a safetensors file"

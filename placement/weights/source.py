@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import torch
 
 from .file import WeightFile
-from .safetensors_header import TensorEntry
+from .header import Packing
+from .unpacking import unpack
 
 _CAST_CHUNK_ELEMENTS = 1 << 20
 
@@ -39,15 +41,33 @@ class Source(ABC):
 class Stored(Source):
     """Bytes in a model file."""
 
-    def __init__(self, file: WeightFile, entry: TensorEntry) -> None:
-        super().__init__(entry.shape, entry.dtype, file)
-        self._read_bytes = file.read_into
-        self._offset = entry.offset
+    def __init__(self, file: WeightFile, name: str, shape: Sequence[int], dtype: torch.dtype) -> None:
+        super().__init__(shape, dtype, file)
+        self._read_bytes = partial(file.read_into, name)
+        self._offset = file.header.entries[name].offset or 0
 
     def read_into(self, out: torch.Tensor, start: int) -> None:
         if out.numel():
             buffer = out.view(torch.uint8).numpy().data
             self._read_bytes(buffer, self._offset + start * self.dtype.itemsize)
+
+
+class Unpacked(Source):
+    """The values of GGUF blocks. A slot holds `packed`, and unpacks it on the compute device."""
+
+    def __init__(self, packed: Source, packing: Packing, shape: Sequence[int]) -> None:
+        super().__init__(shape, torch.float32, packed.file)
+        self.packed, self.packing = packed, packing
+
+    def read_into(self, out: torch.Tensor, start: int) -> None:
+        size, block_bytes = self.packing.block_values, self.packing.block_bytes
+        for done in range(0, out.numel(), _CAST_CHUNK_ELEMENTS):
+            piece = out[done : done + _CAST_CHUNK_ELEMENTS]
+            first, skipped = divmod(start + done, size)
+            count = math.ceil((skipped + piece.numel()) / size)
+            blocks = torch.empty(count * block_bytes, dtype=torch.uint8, device="cpu")
+            self.packed.read_into(blocks, first * block_bytes)
+            piece.copy_(unpack(blocks, self.packing, self.dtype)[skipped : skipped + piece.numel()])
 
 
 class Zeros(Source):
@@ -107,6 +127,19 @@ class Derived(Source):
 
     def opened(self) -> Source:
         return Held(self.read().contiguous())
+
+
+def source_of(file: WeightFile, name: str) -> Source:
+    entry = file.header.entries[name]
+    whole = Stored(file, name, entry.shape, entry.dtype)
+    if entry.packing:
+        return Unpacked(Stored(file, name, (entry.size_bytes,), torch.uint8), entry.packing, entry.shape)
+    if entry.offset is None:
+        return Derived(whole, lambda: file.loaded(name).detach().contiguous(), [whole])
+    if (strides := entry.strides) is None:
+        return whole
+    span = Stored(file, name, (entry.span_bytes // entry.dtype.itemsize,), entry.dtype)
+    return Derived(whole, lambda: span.read().as_strided(entry.shape, strides).contiguous(), [span])
 
 
 def cast(source: Source, *dtypes: torch.dtype) -> Source:

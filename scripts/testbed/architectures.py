@@ -41,14 +41,16 @@ def sd15_unet(full_size: bool = False) -> Shapes:
             "transformer_depth_middle": 1,
             "transformer_depth_output": [1] * 9 + [0] * 3,
         }
-    return _shapes(lambda: UNetModel(**(_SD15_UNET | sizes), out_channels=4, operations=_operations()))
+    return shapes_of(lambda: UNetModel(**(_SD15_UNET | sizes), out_channels=4, operations=eager_operations()))
 
 
 def sd15_controlnet() -> Shapes:
     from comfy.cldm.cldm import ControlNet
 
     depths = {"transformer_depth": [1], "transformer_depth_middle": -1, "transformer_depth_output": [0, 0]}
-    return _shapes(lambda: ControlNet(**_SD15_UNET, **depths, hint_channels=3, operations=_operations()))
+    return shapes_of(
+        lambda: ControlNet(**_SD15_UNET, **depths, hint_channels=3, operations=eager_operations())
+    )
 
 
 def clip_l() -> Shapes:
@@ -65,7 +67,9 @@ def _clip(config_name: str) -> Shapes:
     import comfy.clip_model
 
     config = json.loads(Path(comfy.clip_model.__file__).with_name(config_name).read_text())
-    return _shapes(lambda: comfy.clip_model.CLIPTextModel(config, torch.float32, "meta", _operations()))
+    return shapes_of(
+        lambda: comfy.clip_model.CLIPTextModel(config, torch.float32, "meta", eager_operations())
+    )
 
 
 def t5(config_name: str) -> Shapes:
@@ -73,7 +77,7 @@ def t5(config_name: str) -> Shapes:
     from comfy.text_encoders import t5
 
     config = json.loads(Path(t5.__file__).with_name(f"{config_name}.json").read_text())
-    return _shapes(lambda: t5.T5(config, torch.float32, "meta", _operations()))
+    return shapes_of(lambda: t5.T5(config, torch.float32, "meta", eager_operations()))
 
 
 def image_vae(latent_channels: int, quant_convs: bool) -> Shapes:
@@ -91,15 +95,15 @@ def image_vae(latent_channels: int, quant_convs: bool) -> Shapes:
         "num_res_blocks": 2,
         "attn_resolutions": [],
     }
-    shapes = _shapes(lambda: AutoencoderKL(ddconfig=config, embed_dim=latent_channels))
+    shapes = shapes_of(lambda: AutoencoderKL(ddconfig=config, embed_dim=latent_channels))
     return {name: shape for name, shape in shapes.items() if quant_convs or "quant_conv" not in name}
 
 
-def tiny_vae() -> Shapes:
-    """TAESD for SD 1.5, with its encoder and decoder in one file."""
+def tiny_vae(latent_channels: int = 4) -> Shapes:
+    """TAESD, with its encoder and decoder in one file."""
     from comfy.taesd.taesd import TAESD
 
-    return _shapes(TAESD)
+    return shapes_of(lambda: TAESD(latent_channels=latent_channels))
 
 
 def flux(double: int, single: int, context: int = CLIP_L_WIDTH) -> Shapes:
@@ -124,7 +128,7 @@ def flux(double: int, single: int, context: int = CLIP_L_WIDTH) -> Shapes:
     }
     if "txt_ids_dims" in FluxParams.__dataclass_fields__:
         config["txt_ids_dims"] = []
-    shapes = _shapes(lambda: Flux(**config, operations=_operations()))
+    shapes = shapes_of(lambda: Flux(**config, operations=eager_operations()))
     # Newer ComfyUI renames these on loading.
     return {name.replace("_norm.weight", "_norm.scale"): shape for name, shape in shapes.items()}
 
@@ -134,20 +138,20 @@ def wan(dim: int, ffn_dim: int, layers: int) -> Shapes:
     from comfy.ldm.wan.model import WanModel
 
     sizes = {"dim": dim, "ffn_dim": ffn_dim, "num_heads": dim // 128, "num_layers": layers}
-    return _shapes(lambda: WanModel(model_type="t2v", **sizes, operations=_operations()))
+    return shapes_of(lambda: WanModel(model_type="t2v", **sizes, operations=eager_operations()))
 
 
 def wan_vae(dim: int) -> Shapes:
     from comfy.ldm.wan.vae import WanVAE
 
-    return _shapes(lambda: WanVAE(dim=dim, z_dim=16, temperal_downsample=[False, True, True]))
+    return shapes_of(lambda: WanVAE(dim=dim, z_dim=16, temperal_downsample=[False, True, True]))
 
 
 def wan22_vae() -> Shapes:
     """ComfyUI fixes its size."""
     from comfy.ldm.wan.vae2_2 import WanVAE
 
-    return _shapes(lambda: WanVAE(dim=160, z_dim=48, temperal_downsample=[False, True, True]))
+    return shapes_of(lambda: WanVAE(dim=160, z_dim=48, temperal_downsample=[False, True, True]))
 
 
 def audio_vae() -> Shapes:
@@ -158,14 +162,14 @@ def audio_vae() -> Shapes:
         name = name.replace("parametrizations.weight.original0", "weight_g")
         return name.replace("parametrizations.weight.original1", "weight_v")
 
-    return {published(name): shape for name, shape in _shapes(AudioOobleckVAE).items()}
+    return {published(name): shape for name, shape in shapes_of(AudioOobleckVAE).items()}
 
 
 def count_parameters(shapes: Shapes) -> int:
     return sum(math.prod(shape) for shape in shapes.values())
 
 
-def _operations() -> type:
+def eager_operations() -> type:
     import comfy.ops
 
     # With dynamic VRAM, ComfyUI's own versions of these have no weights until a file is loaded.
@@ -173,6 +177,6 @@ def _operations() -> type:
     return type("Operations", (comfy.ops.disable_weight_init,), eager)
 
 
-def _shapes(build: Callable[[], torch.nn.Module]) -> Shapes:
+def shapes_of(build: Callable[[], torch.nn.Module]) -> Shapes:
     with torch.device("meta"):
         return {name: tuple(tensor.shape) for name, tensor in build().state_dict().items()}

@@ -78,7 +78,12 @@ def write_safetensors(
         partial.unlink(missing_ok=True)
 
 
-def write_sparse(path: Path, layout: Layout, blobs: Mapping[str, bytes] | None = None) -> None:
+def write_sparse(
+    path: Path,
+    layout: Layout,
+    blobs: Mapping[str, bytes] | None = None,
+    metadata: Mapping[str, str] | None = None,
+) -> None:
     """A file of zeros that takes no disk space, for planning. `blobs`, such as tokenizers, are real."""
     blobs = blobs or {}
     layout = {**layout, **{name: ((len(blob),), torch.uint8) for name, blob in blobs.items()}}
@@ -86,7 +91,7 @@ def write_sparse(path: Path, layout: Layout, blobs: Mapping[str, bytes] | None =
     tail = b"".join(blobs.values())
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
-        end = file.write(_header(layout, None)) + zeros
+        end = file.write(_header(layout, metadata)) + zeros
         file.truncate(end)
         file.seek(end - len(tail))
         file.write(tail)

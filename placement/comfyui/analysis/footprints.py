@@ -17,7 +17,7 @@ from ...recent import Recent
 from ...runtime.layer import Layer
 from ...tracing.weightless import NoRandomness, apart
 from ...weights.deferring import deferring, placeholders
-from ...weights.file import Identity, WeightFile
+from ...weights.file import WeightFile, identity_of
 from ..detection import ModelFile
 from ..recipes import Built, Recipe, inspect_files
 from ..twins import twin_key
@@ -32,10 +32,7 @@ _SIZES: Recent[tuple[int, int, str, str]] = Recent(64)
 
 
 def identity(path: str) -> Hashable:
-    try:
-        return path, Identity.of(os.stat(path))
-    except OSError:
-        return path, None  # reading it gives the error
+    return path, identity_of(path)
 
 
 def inspected(config: ModelConfig) -> ModelFile:
@@ -47,7 +44,7 @@ def inspected(config: ModelConfig) -> ModelFile:
 
 
 def header_of(path: str) -> WeightFile | None:
-    """None for a file that is not safetensors."""
+    """None for a file that Stagehand cannot read."""
 
     def read() -> WeightFile | None:
         try:
@@ -65,7 +62,7 @@ def component_footprint(
         (twin_key(recipe), unit.indices), lambda: _sizes(twin, unit, recipe.role)
     )
     parts = unit.parts_of(recipe.parts)
-    largest = max(parts, key=lambda part: part.file.weights.identity.size_bytes)
+    largest = max(parts, key=lambda part: part.file.weights.size_bytes)
     dtypes = dict.fromkeys(Stage, held_dtype if managed else compute_dtype) | {
         Stage.COMPUTATION: compute_dtype
     }
@@ -82,22 +79,27 @@ def component_footprint(
         is_free=all(part.is_free for part in parts),
         why=largest.why,
         cap_bytes=largest.cap_bytes,
+        unstreamable={
+            part.file.config.path: part.file.weights.unstreamable_bytes for part in parts if managed
+        },
     )
 
 
 def _sizes(twin: Built, unit: Unit, role: Role) -> tuple[int, int, str, str]:
     """Bytes as held and as ComfyUI builds it, the main dtype as held, and that of its activations."""
     weights = [weight for layer in unit.layers for slot in layer.all_slots for weight in slot.weights]
-    held: Counter[torch.dtype] = Counter()
+    held: Counter[str] = Counter()
     for weight in weights:
-        held[weight.held.dtype] += weight.held.size_bytes
+        held[weight.packing.name if weight.packing else dtype_name(weight.held.dtype)] += (
+            weight.held.size_bytes
+        )
     model: Any = twin.model
     if role is Role.DIFFUSION:
         compute = model.manual_cast_dtype or model.get_dtype()
     else:
         compute = twin.stock.vae_dtype if role is Role.VAE else torch.float32
     built = sum(weight.source.size_bytes for weight in weights)
-    return held.total(), built, dtype_name(held.most_common(1)[0][0]), dtype_name(compute)
+    return held.total(), built, held.most_common(1)[0][0], dtype_name(compute)
 
 
 def layer_footprints(model: Model, device: torch.device) -> tuple[LayerFootprint, ...]:

@@ -1,6 +1,7 @@
 """Nodes for graphs that are checked by a program: seeded inputs, and exact outputs."""
 
 import hashlib
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,12 +25,18 @@ class TestbedConditioning:
                 "seed": ("INT", {"default": 0, "min": 0, "max": 2**32 - 1}),
                 "tokens": ("INT", {"default": 16, "min": 1, "max": 4096}),
                 "width": ("INT", {"default": 4096, "min": 1, "max": 65536}),
-            }
+            },
+            # What else a text encoder gives, such as {"pooled_output": 768}: ones, of that width.
+            "optional": {"extras": ("STRING", {"default": "{}"})},
         }
 
-    def draw(self, seed: int, tokens: int, width: int) -> tuple[list[Any]]:
+    def draw(self, seed: int, tokens: int, width: int, extras: str = "{}") -> tuple[list[Any]]:
         noise = torch.randn(1, tokens, width, generator=torch.Generator().manual_seed(seed))
-        return ([[noise, {}]],)
+        more = {
+            name: torch.ones(1, size, dtype=torch.float32 if name == "pooled_output" else torch.int64)
+            for name, size in json.loads(extras).items()
+        }
+        return ([[noise, more]],)
 
 
 class TestbedLatent:

@@ -1,0 +1,51 @@
+"""Models that lie in several files: shards, and a tiny VAE's two halves."""
+
+import glob
+import os
+import re
+from dataclasses import dataclass
+
+_SHARD = re.compile(r"(.*)-([0-9]{3,6})-of-([0-9]{3,6})((?:\.\w+)+)", re.DOTALL)
+_TINY_DECODER = re.compile(r"(tae[a-z0-9]+)_decoder\.\w+")
+MAX_SHARDS = 1000
+
+# The scale and shift of latents, which are in neither half.
+TINY_VAES: dict[str, tuple[float, float] | None] = {
+    "taesd": (0.18215, 0.0),
+    "taesdxl": (0.13025, 0.0),
+    "taesd3": (1.5305, 0.0609),
+    "taef1": (0.3611, 0.1159),
+    "taef2": None,
+}
+
+
+@dataclass(frozen=True)
+class Member:
+    path: str
+    prefix: str = ""  # for its tensors' names
+
+
+def shard_names(name: str) -> list[str]:
+    """All the shards of the model that this name or path is one of. Any other name is its own."""
+    found = _SHARD.fullmatch(name)
+    if found is None or not 1 <= int(found[2]) <= int(found[3]) <= MAX_SHARDS:
+        return [name]
+    stem, number, count, suffix = found.groups()
+    return [f"{stem}-{index:0{len(number)}}-of-{count}{suffix}" for index in range(1, int(count) + 1)]
+
+
+def tiny_vae_name(path: str) -> str | None:
+    found = _TINY_DECODER.fullmatch(os.path.basename(path))
+    return found[1] if found and found[1] in TINY_VAES else None
+
+
+def members_of(path: str) -> list[Member]:
+    """They need not exist."""
+    if tiny := tiny_vae_name(path):
+        stem = os.path.join(os.path.dirname(path), f"{tiny}_encoder")
+        alike = stem + os.path.splitext(path)[1]
+        encoder = min(
+            glob.glob(f"{glob.escape(stem)}.*"), key=lambda each: (each != alike, each), default=alike
+        )
+        return [Member(path, "taesd_decoder."), Member(encoder, "taesd_encoder.")]
+    return [Member(each) for each in shard_names(path)]

@@ -1,0 +1,242 @@
+"""GGUF models stay packed, and give what stock gives on their dequantised weights."""
+
+import re
+
+import gguf
+import numpy as np
+import pytest
+import safetensors.torch
+import sentencepiece
+import torch
+from huggingface_hub import hf_hub_download
+
+from comfyui_stagehand.placement.units import MIB
+from comfyui_stagehand.placement.weights.deferring import placeholders
+from comfyui_stagehand.placement.weights.file import WeightFile
+from comfyui_stagehand.placement.weights.header import Packing
+from comfyui_stagehand.placement.weights.unpacking import unpack
+from jobs import DISK, PLACEMENTS, RAM, RESIDENT, STOCK, Job, add_loader, bytes_read, held_bytes, vram
+from plans import codes, described, plan, stage
+from testbed import architectures, gguf_files, models
+from testbed.gguf_files import PACKED_TYPES, dequantised, random_blocks, write_gguf
+from testbed.graphs import Graph
+
+Type = gguf.GGMLQuantizationType
+
+
+def packed_wan(comfy, kind, sizes=(128, 256, 2)):
+    """Writes the model and its dequantised twin, and gives their names."""
+    shapes, path = architectures.wan(*sizes), comfy.scratch("diffusion_models", f"wan-{kind}.gguf")
+    write_gguf(path, "wan", shapes, kind)
+    safetensors.torch.save_file(dequantised(path, shapes), path.with_suffix(".safetensors"))
+    return path.name, path.with_suffix(".safetensors").name
+
+
+@pytest.mark.parametrize("kind", PACKED_TYPES)
+def test_each_type_equals_the_packages_dequantisation(cards, kind):
+    packing = Packing(kind, *gguf.GGML_QUANT_SIZES[Type[kind]])
+    blocks = random_blocks(kind, (1 << 18) // packing.block_values + 3, np.random.default_rng(7))
+    expected = torch.from_numpy(gguf.quants.dequantize(blocks, Type[kind])).view(-1)
+    packed = torch.from_numpy(blocks).view(-1).to("cuda" if cards else "cpu")
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        found = unpack(packed, packing, dtype)
+        assert found.device == packed.device and torch.equal(found.cpu(), expected.to(dtype))
+    assert torch.equal(packed.cpu(), torch.from_numpy(blocks).view(-1)) and expected.std() > 0.5
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q8_0", "Q4_1"])
+def test_a_files_tensors_read_back_whole_and_in_pieces(tmp_path, kind):
+    stored = gguf.quants.quantize(np.random.default_rng(1).standard_normal((5, 96), np.float32), Type[kind])
+    writer = gguf.GGUFWriter(tmp_path / "one.gguf", "flux")
+    writer.add_tensor("a", stored, raw_dtype=Type[kind])
+    gguf_files.finish(writer)
+    expected = torch.from_numpy(np.array(gguf.quants.dequantize(stored, Type[kind])))
+    tensor = placeholders(WeightFile(str(tmp_path / "one.gguf"), "one"))["a"]
+    piece = torch.empty(70, dtype=tensor.dtype)
+    tensor.source.read_into(piece, 45)
+    assert torch.equal(tensor.read().float(), expected) and torch.equal(
+        piece.float(), expected.view(-1)[45:115]
+    )
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["base", "lora"])
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K"])
+def test_a_model_equals_stock_on_its_dequantised_weights_wherever_it_waits(comfy, kind, lora):
+    packed, plain = packed_wan(comfy, kind)
+    expected = comfy.digest(*Job("wan", STOCK, plain).with_lora(lora).latent())
+    assert not lora or expected != comfy.digest(*Job("wan", STOCK, plain).latent())
+    for settings in PLACEMENTS.values():
+        assert comfy.digest(*Job("wan", settings, packed).with_lora(lora).latent()) == expected
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [RESIDENT, vram("cpu cpu disk cuda", "float32 bfloat16 float8_e4m3fn auto")],
+    ids=["resident", "ram"],
+)
+def test_at_rest_it_takes_what_the_plan_says_and_its_file_does(comfy, cards, settings):
+    path = comfy.scratch("diffusion_models", "packed.gguf")
+    write_gguf(path, "wan", architectures.wan(512, 2048, 2), "Q4_K")
+    models.write_lora(
+        comfy.scratch("loras", "wide.safetensors"), {"diffusion_model.blocks.0.ffn.0": (2048, 512)}
+    )
+    job = Job("wan", settings, path.name).patched(
+        "LoraLoaderModelOnly", lora_name="wide.safetensors", strength_model=1.0
+    )
+    component = plan(*job.latent())["components"][0]
+    comfy.run(*job.latent(steps=1))
+    (held,) = held_bytes().values()
+    assert 0.95 < held / path.stat().st_size <= 1 and component["weights_mb"] == pytest.approx(
+        held / MIB, abs=0.1
+    )
+    assert component["stages"]["offload"]["dtype"] == "Q4_K"
+
+
+def test_the_plan_covers_the_unpacking(comfy, machine):
+    write_gguf(
+        comfy.scratch("diffusion_models", "packed.gguf"), "wan", architectures.wan(1024, 4096, 2), "Q5_K"
+    )
+    job, card = Job("wan", RESIDENT, "packed.gguf").latent(steps=1), machine.cards[0]
+    parts = stage(plan(*job), "sample")["parts_mb"][card.uuid]
+    comfy.run(*job)
+    assert 0.8 < card.peak / MIB / (sum(parts["weights"].values()) + parts["working"]) <= 1
+
+
+def test_another_type_takes_the_slower_path_with_a_warning(comfy, caplog):
+    packed, plain = packed_wan(comfy, "IQ4_NL")
+    assert "slow_type" in codes(plan(*Job("wan", RAM, packed).latent())["warnings"])
+    assert comfy.digest(*Job("wan", RAM, packed).latent()) == comfy.digest(*Job("wan", STOCK, plain).latent())
+    assert "IQ4_NL weights are unpacked on the CPU" in caplog.text
+
+
+def in_llama_cpps_names(shapes, architecture, blocks):
+    """By the package's own table, which its converter uses."""
+    table = gguf.get_tensor_name_map(architecture, blocks)
+    names = {name: table.get_name(name, try_suffixes=(".weight", ".bias")) for name in shapes}
+    return {new: name for name, new in names.items() if new}
+
+
+def write_header_only(path, architecture, shapes, describe=id):
+    """Matrices in Q8_0, as a sparse file."""
+    writer = gguf.GGUFWriter(path, architecture)
+    describe(writer)
+    for name, shape in shapes.items():
+        kind = Type.Q8_0 if len(shape) == 2 and shape[1] % 32 == 0 else Type.F32
+        size_bytes = int(np.prod(gguf.quant_shape_to_byte_shape(shape, kind)))
+        writer.add_tensor_info(name, shape, np.dtype(np.float32), size_bytes, kind)
+    total = sum(writer.ggml_pad(each.nbytes, 32) for each in writer.tensors[0].values())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    with path.open("r+b") as file:
+        file.truncate(path.stat().st_size + 32 + total)
+
+
+def encode(file, settings, clip_type, text="Rain on a tin roof, rain"):
+    graph = Graph()
+    if settings == STOCK:
+        clip = graph.add("CLIPLoader", clip_name=file, type=clip_type)
+    else:
+        clip = add_loader(graph, [file], settings, clip_type=clip_type)[1]
+    return graph, graph.add("CLIPTextEncode", clip=clip, text=text)
+
+
+def test_t5_equals_stock_and_reads_only_the_rows_of_its_prompt(comfy):
+    shapes = architectures.t5("t5_config_base")
+    names = in_llama_cpps_names(shapes, gguf.MODEL_ARCH.T5ENCODER, 12)
+    stored, path = (
+        {new: shapes[name] for new, name in names.items()},
+        comfy.scratch("text_encoders", "t5.gguf"),
+    )
+    write_gguf(path, "t5encoder", stored, "Q6_K", is_packed=lambda name: "rel_b" not in name)
+    plain = {names[new]: tensor for new, tensor in dequantised(path, stored).items()}
+    safetensors.torch.save_file(plain, path.with_suffix(".safetensors"))
+    assert plain.keys() == shapes.keys()
+
+    expected = comfy.digest(*encode("t5.safetensors", STOCK, "stable_audio"))
+    assert comfy.digest(*encode("t5.gguf", DISK, "stable_audio")) == expected
+    assert bytes_read() < path.stat().st_size - 0.99 * 32128 * 768 / 256 * 210
+    assert comfy.digest(*encode("t5.gguf", RESIDENT, "stable_audio")) == expected
+
+
+def describe_vocabulary(writer, path):
+    """As llama.cpp's converter does."""
+    model = sentencepiece.SentencePieceProcessor(model_file=path)
+    numbers = range(len(model))
+    writer.add_tokenizer_model("t5")
+    writer.add_token_list([model.id_to_piece(each) for each in numbers])
+    writer.add_token_scores([model.get_score(each) for each in numbers])
+    writer.add_token_types(
+        [2 if model.is_unknown(each) else 3 if model.is_control(each) else 1 for each in numbers]
+    )
+    writer.add_eos_token_id(model.eos_id())
+    writer.add_add_space_prefix(True)
+    writer.add_remove_extra_whitespaces(True)
+    # In the model's bytes the table follows its name, a tag and a length of three bytes.
+    tail = model.serialized_model_proto().partition(b"nmt_nfkc\x12")[2]
+    length = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(tail[:3]))
+    writer.add_precompiled_charsmap(tail[3 : 3 + length])
+    return model
+
+
+@pytest.mark.cpu_only
+def test_umt5_gets_its_tokenizer_from_the_header(comfy):
+    shapes = architectures.t5("umt5_config_xxl")
+    names = in_llama_cpps_names(shapes, gguf.MODEL_ARCH.T5ENCODER, 24)
+    path, original = comfy.scratch("text_encoders", "umt5.gguf"), []
+    trained = hf_hub_download("google-t5/t5-base", "spiece.model")
+    stored = {new: shapes[name] for new, name in names.items()}
+    write_header_only(
+        path, "t5encoder", stored, lambda writer: original.append(describe_vocabulary(writer, trained))
+    )
+
+    text = "Ein \N{FULLWIDTH LATIN CAPITAL LETTER F}uchs,  déjà vu: \N{LATIN SMALL LIGATURE FI}ne 狐 12.5%"
+    graph, encoded = encode(path.name, DISK, "auto", text)
+    found = plan(graph, encoded, machine=described("one-24gb"))
+    assert found["components"][0]["weights_mb"] == pytest.approx(path.stat().st_size / MIB, rel=0.001)
+    assert (
+        max(
+            stage(found, "encode")["parts_mb"][found["components"][0]["device"]][each]
+            for each in ("working",)
+        )
+        < 1024
+    )
+    clip = comfy.run(graph, graph.prompt[encoded.id]["inputs"]["clip"])
+    tokens = [token for token, _ in clip.tokenize(text)["umt5xxl"][0] if token]
+    assert tokens == [*original[0].encode(text), original[0].eos_id()]
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(("class_name", "architecture"), [("Qwen25_7BVLI", "qwen2vl"), ("Qwen3_4B", "qwen3")])
+def test_qwen_gets_every_weight_but_a_vision_towers(comfy, class_name, architecture):
+    from comfy.text_encoders import llama
+
+    operations = architectures.eager_operations()
+    shapes = architectures.shapes_of(
+        lambda: getattr(llama, class_name)({}, torch.float32, "meta", operations)
+    )
+    shapes = {name: shape for name, shape in shapes.items() if not name.startswith("visual.")}
+    names = in_llama_cpps_names(shapes, gguf.MODEL_ARCH[architecture.upper()], 36)
+    path = comfy.scratch("text_encoders", "qwen.gguf")
+    write_header_only(path, architecture, {new: shapes[name] for new, name in names.items()})
+    assert (
+        WeightFile(str(path), "qwen").header.entries.keys()
+        == set(names.values())
+        >= {name for name in shapes if "lm_head" not in name}
+    )
+
+    graph, encoded = encode(path.name, DISK, "qwen_image" if "vl" in architecture else "lumina2")
+    found = plan(graph, encoded, machine=described("one-24gb"))
+    assert found["valid"] and stage(found, "encode")["estimate"] == "traced"
+    clip = graph.prompt[encoded.id]["inputs"]["clip"]
+    assert comfy.run(graph, clip).tokenize("a fox")
+    if "vl" in architecture:
+        towers = [
+            each
+            for name, each in comfy.run(graph, clip).cond_stage_model.named_modules()
+            if name.endswith(".visual")
+        ]
+        with pytest.raises(RuntimeError, match=re.escape("qwen.gguf has no vision tower")):
+            towers[0](torch.zeros(1))
