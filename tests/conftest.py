@@ -27,6 +27,7 @@ COMFY = pytest.StashKey()
 
 def pytest_addoption(parser):
     parser.addoption("--machine", choices=["cpu", "gpu"], default="cpu", help="ComfyUI's device")
+    parser.addoption("--thorough", action="store_true", help="also run tests outside their main pass")
     parser.addoption("--dynamic-vram", action="store_true", help="set that switch of newer ComfyUI versions")
 
 
@@ -60,6 +61,9 @@ def pytest_collection_modifyitems(config, items):
     """Each pass drops what belongs to the other, so that a skip always means something is missing."""
 
     def belongs(item):
+        mainly = item.get_closest_marker("mainly")
+        if mainly and mainly.args[0] != config.option.machine and not config.option.thorough:
+            return False
         if config.option.machine == "cpu":
             return "machine" not in item.fixturenames
         return not item.get_closest_marker("cpu_only")

@@ -292,6 +292,7 @@ def run_out_of_memory(*_):
 @pytest.mark.parametrize("fault", [cancel, fail, run_out_of_memory])
 @pytest.mark.parametrize("settings", [RESIDENT, DISK], ids=["resident", "disk"])
 @pytest.mark.parametrize("victim", ["model", "vae"])
+@pytest.mark.mainly("gpu")
 def test_after_a_fault_inside_a_layer_the_next_run_is_right(comfy, victim, settings, fault, staged_nodes):
     expected = comfy.reference(*Job("wan", STOCK).with_lora().picture())
     handles = []

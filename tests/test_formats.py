@@ -45,6 +45,7 @@ def refusal(comfy, name):
     return caught.value.message
 
 
+@pytest.mark.mainly("cpu")
 def test_shards_are_listed_and_run_as_one_model(comfy, weights, expected):
     paths = write_shards(comfy, weights)
     (name,) = (each for each in file_names() if "-of-" in each)
@@ -98,6 +99,7 @@ def as_views(weights):
         ("wan.pth", as_views),
     ],
 )
+@pytest.mark.mainly("cpu")
 def test_a_torch_file_streams(comfy, weights, expected, name, wrap):
     torch.save(wrap(weights), comfy.scratch("diffusion_models", name))
     job = Job("wan", DISK, name)
@@ -120,6 +122,7 @@ def save_compressed(weights, path):
 
 
 @pytest.mark.parametrize("save", [save_old, save_compressed])
+@pytest.mark.mainly("cpu")
 def test_a_torch_file_that_cannot_stream_is_held_in_ram_and_the_plan_says_so(comfy, weights, expected, save):
     save(weights, path := comfy.scratch("diffusion_models", "wan.ckpt"))
     graph, latent = Job("wan", DISK, "wan.ckpt").latent()
@@ -188,6 +191,7 @@ def test_a_broken_file_of_any_format_is_named_at_the_queue(comfy, weights, name,
 
 
 @pytest.mark.parametrize("name", ["a.gguf", "a.ckpt"])
+@pytest.mark.mainly("cpu")
 def test_a_file_cut_short_during_a_run_is_an_error_and_none_is_written_to(comfy, weights, name):
     WRITERS[name](weights, path := comfy.scratch("diffusion_models", name))
     before = path.read_bytes(), path.stat().st_mtime_ns
@@ -223,6 +227,7 @@ def test_file_names_as_people_have_them(comfy, weights, expected, tmp_path, name
 
 
 @pytest.mark.parametrize(("name", "suffix"), [("taesd", "pth"), ("taef1", "safetensors")])
+@pytest.mark.mainly("cpu")
 def test_a_tiny_vae_of_two_files_equals_stock(comfy, name, suffix):
     shapes = architectures.tiny_vae(4 if name == "taesd" else 16)
     for seed, half in enumerate(("encoder", "decoder")):

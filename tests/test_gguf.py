@@ -35,7 +35,7 @@ def packed_wan(comfy, kind, sizes=(128, 256, 2)):
 @pytest.mark.parametrize("kind", PACKED_TYPES)
 def test_each_type_equals_the_packages_dequantisation(cards, kind):
     packing = Packing(kind, *gguf.GGML_QUANT_SIZES[Type[kind]])
-    blocks = random_blocks(kind, (1 << 18) // packing.block_values + 3, np.random.default_rng(7))
+    blocks = random_blocks(kind, (1 << 20) // packing.block_values + 3, np.random.default_rng(7))
     expected = torch.from_numpy(gguf.quants.dequantize(blocks, Type[kind])).view(-1)
     packed = torch.from_numpy(blocks).view(-1).to("cuda" if cards else "cpu")
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
@@ -75,6 +75,7 @@ def test_a_model_equals_stock_on_its_dequantised_weights_wherever_it_waits(comfy
     [RESIDENT, vram("cpu cpu disk cuda", "float32 bfloat16 float8_e4m3fn auto")],
     ids=["resident", "ram"],
 )
+@pytest.mark.mainly("cpu")
 def test_at_rest_it_takes_what_the_plan_says_and_its_file_does(comfy, cards, settings):
     path = comfy.scratch("diffusion_models", "packed.gguf")
     write_gguf(path, "wan", architectures.wan(512, 2048, 2), "Q4_K")
@@ -103,6 +104,7 @@ def test_the_plan_covers_the_unpacking(comfy, machine):
     assert 0.8 < card.peak / MIB / (sum(parts["weights"].values()) + parts["working"]) <= 1
 
 
+@pytest.mark.mainly("gpu")
 def test_another_type_takes_the_slower_path_with_a_warning(comfy, caplog):
     packed, plain = packed_wan(comfy, "IQ4_NL")
     assert "slow_type" in codes(plan(*Job("wan", RAM, packed).latent())["warnings"])
@@ -143,6 +145,7 @@ def encode(file, settings, clip_type, text="Rain on a tin roof, rain"):
     return graph, graph.add("CLIPTextEncode", clip=clip, text=text)
 
 
+@pytest.mark.mainly("gpu")
 def test_t5_equals_stock_and_reads_only_the_rows_of_its_prompt(comfy):
     shapes = architectures.t5("t5_config_base")
     names = in_llama_cpps_names(shapes, gguf.MODEL_ARCH.T5ENCODER, 12)
@@ -196,13 +199,8 @@ def test_umt5_gets_its_tokenizer_from_the_header(comfy):
     graph, encoded = encode(path.name, DISK, "auto", text)
     found = plan(graph, encoded, machine=described("one-24gb"))
     assert found["components"][0]["weights_mb"] == pytest.approx(path.stat().st_size / MIB, rel=0.001)
-    assert (
-        max(
-            stage(found, "encode")["parts_mb"][found["components"][0]["device"]][each]
-            for each in ("working",)
-        )
-        < 1024
-    )
+    (card,) = described("one-24gb")["gpus"]
+    assert stage(found, "encode")["parts_mb"][card["uuid"]]["working"] < 1024  # the table unpacked is 4 GiB
     clip = comfy.run(graph, graph.prompt[encoded.id]["inputs"]["clip"])
     tokens = [token for token, _ in clip.tokenize(text)["umt5xxl"][0] if token]
     assert tokens == [*original[0].encode(text), original[0].eos_id()]

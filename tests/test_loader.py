@@ -50,6 +50,7 @@ def test_a_separate_file_replaces_that_part_of_a_checkpoint(comfy):
     assert titles(*comfy.run(graph, loader[0], loader[1], loader[2])) == [whole, whole, models.FLUX_VAE]
 
 
+@pytest.mark.mainly("cpu")
 def test_a_checkpoints_parts_can_wait_in_different_places(comfy):
     job = Job("sd15", STOCK, staged_nodes=True)
     settings = {"diffusion": RAM, "text_encoder": DISK, "vae": DISK}
@@ -148,6 +149,7 @@ def test_a_text_encoder_with_its_tokenizer_inside(comfy):
     assert bytes_read() < 2 * len(pieces)
 
 
+@pytest.mark.mainly("cpu")
 def test_a_file_replaced_between_runs_is_loaded_anew(comfy):
     path = comfy.scratch("diffusion_models", "changing.safetensors")
     for seed, twin in ((3, models.WAN), (4, models.WAN_B)):

@@ -50,6 +50,7 @@ def fail():
     [(RAM_THEN_DISK, None, True), (RAM, {"ram_gb": 0.37}, True), (RAM, {"ram_gb": 0.37}, False)],
     ids=["offload_on_disk", "no_room_for_both", "no_room_under_stock_samplers"],
 )
+@pytest.mark.mainly("cpu")
 def test_r1_the_first_model_goes_before_the_second_is_read(
     comfy, cards, medium_bytes, settings, limit, staged_nodes
 ):
@@ -100,6 +101,7 @@ def test_r2_the_text_encoder_is_returned_and_reloads_for_a_new_prompt(comfy, car
     assert not cards or cards.cards[0].used < MIB
 
 
+@pytest.mark.mainly("cpu")
 def test_r3_memory_is_flat_over_50_steps(comfy):
     sizes = []
     job = Job("wan", DISK).with_lora().each_step(lambda: sizes.append(resident_bytes(trim=True)))
@@ -108,6 +110,7 @@ def test_r3_memory_is_flat_over_50_steps(comfy):
     assert max(sizes[5:]) - sizes[4] < 4 * MIB  # one leaked pass is 3 MiB
 
 
+@pytest.mark.mainly("gpu")
 def test_r3_memory_is_flat_over_30_runs_with_cancels_and_errors(comfy, cards):
     expected = comfy.reference(*Job("wan", STOCK).with_lora().latent())
     process, levels = psutil.Process(), []
@@ -136,6 +139,7 @@ def test_r3_memory_is_flat_over_30_runs_with_cancels_and_errors(comfy, cards):
     [RESIDENT, RAM, vram("cpu cpu cuda cuda"), None],
     ids=["resident", "ram", "default", "automatic"],
 )
+@pytest.mark.mainly("cpu")
 def test_r4_a_second_run_reads_no_weights(comfy, settings, lora):
     comfy.run(*Job("wan", settings).with_lora(lora).picture(seed=1))
     first = bytes_read()
@@ -194,6 +198,7 @@ def test_r5_a_run_carries_on_when_pinning_fails(comfy, machine, settings, caplog
 
 
 @pytest.mark.parametrize("settings", [RAM, DISK], ids=["ram", "disk"])
+@pytest.mark.mainly("cpu")
 def test_r6_nothing_depends_on_mapping(comfy, settings, monkeypatch):
     expected = comfy.reference(*Job("wan", STOCK).picture())
     attempts = []
@@ -213,6 +218,7 @@ def test_r6_nothing_depends_on_mapping(comfy, settings, monkeypatch):
     assert attempts
 
 
+@pytest.mark.mainly("gpu")
 def test_streaming_takes_a_fraction_of_the_model(comfy, cards, medium_bytes):
     comfy.run(*Job("wan", DISK).latent())
     sizes = []
@@ -224,6 +230,7 @@ def test_streaming_takes_a_fraction_of_the_model(comfy, cards, medium_bytes):
 
 
 @pytest.mark.parametrize("settings", [RESIDENT, RAM, None], ids=["resident", "ram", "automatic"])
+@pytest.mark.mainly("cpu")
 def test_release_empties_upstream_models_and_they_refill(comfy, cards, medium_bytes, settings):
     job = medium(settings)
     latent = job.sample()

@@ -67,6 +67,7 @@ def test_trained_t5_equals_stock(comfy, t5_base, settings):
     ids=["fp8_file", "scaled_fp8_file", "to_e4m3fn", "to_e5m2"],
 )
 @pytest.mark.parametrize("lora", [False, True], ids=["base", "lora"])
+@pytest.mark.mainly("gpu")
 def test_s1_fp8_agrees_wherever_it_waits(comfy, lora, file, dtypes, weight_dtype, settings):
     if weight_dtype != "default":
         # A stage on disk has the file's dtype, so the fp8 goes on a stage that can hold it.
@@ -77,6 +78,7 @@ def test_s1_fp8_agrees_wherever_it_waits(comfy, lora, file, dtypes, weight_dtype
 
 @every_placement
 @pytest.mark.parametrize("lora", [False, True], ids=["base", "lora"])
+@pytest.mark.mainly("gpu")
 def test_a_mixed_precision_file_agrees_wherever_it_waits(comfy, models_dir, lora, settings):
     scaled = safetensors.torch.load(models.model_path(models_dir, models.WAN_FP8_SCALED).read_bytes())
     del scaled["scaled_fp8"]
@@ -122,6 +124,7 @@ def test_fp8_computation_is_stocks_fast_path(comfy, machine):
 
 
 @pytest.mark.parametrize("gib", [0.05, 0.15, 0.25])
+@pytest.mark.mainly("gpu")
 def test_a_partial_budget_changes_nothing(comfy, cards, gib):
     expected = comfy.reference(*Job("wan", STOCK, models.WAN_MEDIUM).latent())
     limit = {"vram_gb": 0.15 + gib, "ram_gb": 0.05} if cards else {"ram_gb": 0.2 + gib}
@@ -130,6 +133,7 @@ def test_a_partial_budget_changes_nothing(comfy, cards, gib):
 
 @every_placement
 @pytest.mark.parametrize("staged_nodes", [True, False], ids=["staged_nodes", "stock_nodes"])
+@pytest.mark.mainly("cpu")
 def test_s2_base_lora_lora_base_gives_equal_pairs(comfy, settings, staged_nodes):
     strengths = (0, 1.0, 1.0, 0.5, 0)
     expected = [
@@ -149,6 +153,7 @@ def test_s2_base_lora_lora_base_gives_equal_pairs(comfy, settings, staged_nodes)
 
 
 @pytest.mark.parametrize("settings", [RESIDENT, DISK], ids=["resident", "disk"])
+@pytest.mark.mainly("cpu")
 def test_s3_a_sampling_patch_does_not_leak(comfy, settings):
     plain = comfy.reference(*Job("wan", STOCK).latent())
     shifted = comfy.reference(*Job("wan", STOCK).patched("ModelSamplingSD3", shift=2.0).latent())

@@ -29,6 +29,7 @@ def test_the_main_job_gives_stocks_picture_with_progress_and_previews(server, co
     assert "streamed from disk" in server.log
 
 
+@pytest.mark.mainly("gpu")
 def test_cancel_then_run_again(server):
     expected = sha256(server, Job("wan", DISK).picture())
     prompt_id = server.queue(with_digest(*Job("wan", DISK).picture(steps=5000))[0])
@@ -124,6 +125,7 @@ def test_the_routes_give_the_machine_the_plan_and_the_report(server):
         server.get("/stagehand/runs/none")
 
 
+@pytest.mark.mainly("cpu")
 def test_an_analysis_beside_a_running_job_changes_nothing(server):
     expected = sha256(server, Job("wan", DISK).latent(steps=30))
     prompt, digest = with_digest(*Job("wan", RAM).latent(steps=30))

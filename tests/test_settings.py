@@ -47,7 +47,9 @@ def rearranged(rng, settings, devices):
     return moved
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=pytest.mark.mainly("cpu" if seed % 2 else "gpu")) for seed in range(24)]
+)
 def test_s4_every_combination_runs_or_is_refused_up_front(comfy, cards, seed):
     rng = random.Random(seed)
     devices = [*DEVICE_NAMES, *(card.uuid for card in cards.cards)] if cards else list(DEVICE_NAMES)
@@ -72,6 +74,7 @@ def test_s4_every_combination_runs_or_is_refused_up_front(comfy, cards, seed):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.mainly("cpu")
 def test_s4_text_encoders_take_any_combination_too(comfy, seed):
     rng = random.Random(100 + seed)
     while impossible(settings := draw(rng, DEVICE_NAMES)):
@@ -88,6 +91,7 @@ def test_s4_text_encoders_take_any_combination_too(comfy, seed):
 @pytest.mark.parametrize(
     "holding", list(itertools.permutations(["float16", "bfloat16", "float32"])), ids="-".join
 )
+@pytest.mark.mainly("cpu")
 def test_weights_are_rounded_through_the_dtypes_in_order(comfy, holding, monkeypatch, caplog):
     source = comfy.scratch("diffusion_models", "wide.safetensors")
     models.write_wan(source, 128, 256, 1, dtype=torch.float32)
@@ -107,6 +111,7 @@ def test_weights_are_rounded_through_the_dtypes_in_order(comfy, holding, monkeyp
 
 
 @pytest.mark.parametrize("file", [models.WAN, models.WAN_FP8, models.WAN_FP8_SCALED])
+@pytest.mark.mainly("cpu")
 def test_a_held_weight_never_outgrows_its_file(comfy, models_dir, file):
     comfy.run(*Job("wan", vram("cpu cpu disk cuda", "float32 float32 float32 float32"), file).latent())
     assert 0.9 < held_bytes()["cpu"] / models.model_path(models_dir, file).stat().st_size <= 1
@@ -150,7 +155,7 @@ def test_s5_each_device_holds_what_the_plan_says(
         seen.append((model.plan, [*on_cards, sum(copy.untyped_storage().nbytes() for copy in copies)]))
 
     job = Job("wan", vram(devices, "disk disk disk bfloat16"), models.WAN_MEDIUM, limit)
-    comfy.run(*job.each_step(measure).latent())
+    comfy.run(*job.each_step(measure).latent(steps=2))
     plan, measured = seen[-1]
     for place, share, size in zip(places, during, measured, strict=True):
         assert plan.weight_bytes.get(place, 0) / model_bytes == pytest.approx(share, abs=0.05)

@@ -202,8 +202,12 @@ def test_each_text_encoder_computes_on_a_device_of_its_own(comfy, machine, monke
         management.unload_all_models()
     assert set(held_bytes()) == {"cpu"}
 
-    assert comfy.digest(*staged("small=cpu", "StagehandTextEncode", "positive")) == expected
-    assert (where(models.CLIP_L), where("g.safetensors")) == ("cpu", "cuda:1")
+    # The LoRA is CLIP-L's, which stays on a card: the CPU merges in another dtype.
+    assert (
+        comfy.digest(*staged("small=second\ng.safetensors=cpu", "StagehandTextEncode", "positive"))
+        == expected
+    )
+    assert (where(models.CLIP_L), where("g.safetensors")) == ("cuda:1", "cpu")
     assert torch.cuda.current_device() == 0
 
 

@@ -23,17 +23,20 @@ def same_as_stock(comfy, build, settings):
     return expected
 
 
+@pytest.mark.mainly("cpu")
 def test_ksampler_text_encode_and_vae_decode(comfy):
     expected = comfy.reference(*Job("sd15", STOCK).with_lora().picture())
     assert comfy.digest(*Job("sd15", DISK, staged_nodes=False).with_lora().picture()) == expected
 
 
+@pytest.mark.mainly("cpu")
 def test_staged_nodes_take_stock_models(comfy):
     expected = comfy.reference(*Job("sd15", STOCK).with_lora(False).picture())
     assert comfy.digest(*Job("sd15", STOCK, staged_nodes=True).picture()) == expected
 
 
 @pytest.mark.parametrize("staged_nodes", [True, False], ids=["staged", "stock"])
+@pytest.mark.mainly("cpu")
 def test_custom_advanced_sampler(comfy, staged_nodes):
     def build(settings):
         job = Job("wan", settings)
@@ -53,6 +56,7 @@ def test_custom_advanced_sampler(comfy, staged_nodes):
     same_as_stock(comfy, build, DISK)
 
 
+@pytest.mark.mainly("gpu")
 def test_advanced_sampler_hands_over_between_two_models(comfy):
     def build(settings):
         job = Job("wan", settings)
@@ -107,6 +111,7 @@ def test_every_input_and_output_has_a_tooltip():
 
 @pytest.mark.parametrize("settings", PLACEMENTS.values(), ids=PLACEMENTS)
 @pytest.mark.parametrize("lora", [False, True], ids=["alone", "over_a_lora"])
+@pytest.mark.mainly("gpu")
 def test_hook_lora_on_one_conditioning_with_keyframes(comfy, settings, lora):
     def build(settings):
         job = Job("wan", settings).with_lora(lora, 0.5)
@@ -125,6 +130,7 @@ def test_hook_lora_on_one_conditioning_with_keyframes(comfy, settings, lora):
     assert comfy.digest(*Job("wan", settings).with_lora(lora, 0.5).latent(steps=4)) == plain
 
 
+@pytest.mark.mainly("cpu")
 def test_hook_lora_on_the_text_encoder(comfy):
     def build(settings, hooked=True):
         job = Job("sd15", settings)
@@ -140,6 +146,7 @@ def test_hook_lora_on_the_text_encoder(comfy):
     assert same_as_stock(comfy, build, DISK) != comfy.digest(*build(DISK, hooked=False))
 
 
+@pytest.mark.mainly("gpu")
 def test_controlnet(comfy):
     def build(settings):
         job = Job("sd15", settings)
@@ -151,6 +158,7 @@ def test_controlnet(comfy):
 @pytest.mark.parametrize(
     ("first", "second"), [(DISK, RESIDENT), (RESIDENT, STOCK), (STOCK, DISK)], ids=["both", "first", "second"]
 )
+@pytest.mark.mainly("gpu")
 def test_merging_models_that_were_just_used_with_a_lora(comfy, first, second):
     def build(first, second):
         job = Job("wan", second, models.WAN_B, staged_nodes=False)
@@ -181,6 +189,7 @@ def saved(comfy, graph, node_type, **inputs):
 
 @both_ends
 @pytest.mark.parametrize("file", [models.WAN, models.WAN_FP8_SCALED])
+@pytest.mark.mainly("cpu")
 def test_saving_a_model_with_its_lora(comfy, settings, file):
     def save(settings, lora=True):
         job = Job("wan", settings, file).with_lora(lora)
@@ -191,6 +200,7 @@ def test_saving_a_model_with_its_lora(comfy, settings, file):
 
 
 @pytest.mark.parametrize("node_type", ["CheckpointSave", "CLIPSave", "VAESave"])
+@pytest.mark.mainly("cpu")
 def test_saving_a_checkpoint_and_its_parts(comfy, node_type):
     def save(settings):
         job = Job("sd15", settings).with_lora()
@@ -208,6 +218,7 @@ def test_saving_a_checkpoint_and_its_parts(comfy, node_type):
 
 @both_ends
 @pytest.mark.falls_back
+@pytest.mark.mainly("gpu")
 def test_a_lora_that_widens_a_layer(comfy, settings):
     shapes = []
 
@@ -266,6 +277,7 @@ def replace_parameter(layer):
 @pytest.mark.parametrize(
     "edit", [scale_in_place, write_through_a_view, assign_data, assign_and_restore, replace_parameter]
 )
+@pytest.mark.mainly("cpu")
 def test_a_weight_edited_by_another_node_is_kept(comfy, settings, edit):
     def build(settings):
         job = Job("wan", settings)
@@ -296,6 +308,7 @@ def test_moving_or_copying_the_module_directly(comfy):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.mainly("cpu")
 def test_a_compiled_model_streams(comfy):
     def compiled(model):
         model = model.clone()
@@ -330,6 +343,7 @@ def test_stock_device_select_nodes(comfy, machine):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.mainly("cpu")
 def test_training_is_refused_by_name(comfy):
     def train(model):
         with torch.inference_mode(False):

@@ -13,6 +13,7 @@ from vae_passes import decoding, last, losing, on_card
 
 
 @pytest.mark.parametrize("tiling", ["auto", "never", "always"])
+@pytest.mark.mainly("cpu")
 def test_vae_encode_and_decode(comfy, tiling):
     def build(settings):
         job = Job("wan", settings)
@@ -42,6 +43,7 @@ def test_a_vae_pass_can_move_to_another_card(comfy, machine):
     )
 
 
+@pytest.mark.mainly("cpu")
 def test_audio_decode_with_weight_norm(comfy):
     models.write_audio_vae(comfy.scratch("vae", "audio.safetensors"))
 

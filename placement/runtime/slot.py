@@ -14,7 +14,7 @@ from ..devices.machine import CPU
 from ..weights.placeholder import Cell, Placeholder
 from ..weights.source import Held, Source, Unpacked, cast, uncast
 from ..weights.unpacking import unpack
-from .host_memory import Pinner
+from .host_memory import Pinner, allocate
 from .transfer import copy_to
 
 Merge = Callable[["Slot", torch.Tensor], torch.Tensor]
@@ -52,7 +52,8 @@ class Weight(Cell):
         """Values in the dtype that the layer has. From blocks they are as many rows as those make."""
         if self.packing:
             first, *others = self._casts or [self.source.dtype]
-            held = reduce(torch.Tensor.to, others, unpack(held, self.packing, first))
+            # In torch's own memory, page faults would take longer than the unpacking.
+            held = reduce(torch.Tensor.to, others, unpack(held, self.packing, first, allocate))
             return held.view(-1, *self.source.shape[1:])
         return held if held.dtype == self.source.dtype else held.to(self.source.dtype)
 

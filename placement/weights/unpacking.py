@@ -14,15 +14,19 @@ Tensor = torch.Tensor
 Groups = tuple[Tensor, Tensor, Tensor | None]  # the integers by block and group, the scales, the offsets
 
 # The CPU is fastest when a piece stays in its cache, and a GPU when there are few kernels to launch.
-_CPU_PIECE_VALUES, _GPU_PIECE_VALUES = 1 << 18, 1 << 23
+_CPU_PIECE_VALUES, _GPU_PIECE_VALUES = 1 << 20, 1 << 23
 _SCRATCH_BYTES_PER_VALUE = 8
 _WORDS = ((8, torch.int64), (4, torch.int32), (2, torch.int16), (1, torch.uint8))
 
 
-def unpack(packed: Tensor, packing: Packing, dtype: torch.dtype) -> Tensor:
-    """From flat bytes to flat values, which are float32 before they are `dtype`."""
+def unpack(
+    packed: Tensor, packing: Packing, dtype: torch.dtype, allocate: Callable[[int], Tensor] | None = None
+) -> Tensor:
+    """From flat bytes to flat values, which are float32 before they are `dtype`. `allocate` gives RAM."""
     blocks = packed.view(-1, packing.block_bytes)
-    out = torch.empty((len(blocks), packing.block_values), dtype=dtype, device=packed.device)
+    size_bytes = len(blocks) * packing.block_values * dtype.itemsize
+    memory = allocate(size_bytes) if allocate and packed.is_cpu else packed.new_empty(size_bytes)
+    out = memory.view(dtype).view(-1, packing.block_values)
     step = (_CPU_PIECE_VALUES if packed.is_cpu else _GPU_PIECE_VALUES) // packing.block_values
     for piece, target in zip(blocks.split(step), out.split(step), strict=True) if len(blocks) else ():
         if packing.name not in _LAYOUTS:

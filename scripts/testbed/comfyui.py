@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import importlib.util
 import os
 import subprocess
 import sys
@@ -9,7 +10,9 @@ import tempfile
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+PACK = "comfyui_stagehand"
 ROOT = Path(__file__).resolve().parents[2]
 CACHE = ROOT / ".cache"
 
@@ -84,3 +87,12 @@ def _fetch_pinned(python: Path | str) -> None:
         except OSError:
             if not PINNED.is_dir():  # otherwise another process got there first
                 raise
+
+
+def import_from_pack(name: str) -> Any:
+    """A module of the pack that needs no ComfyUI. The pack's folder must not be on `sys.path`."""
+    if PACK not in sys.modules:
+        spec = importlib.util.spec_from_file_location(PACK, ROOT / "__init__.py")
+        assert spec is not None
+        sys.modules[PACK] = importlib.util.module_from_spec(spec)
+    return importlib.import_module(f"{PACK}.{name}")
