@@ -20,7 +20,7 @@ def file_names() -> list[str]:
     """What the stock loaders list, and GGUF files. Of a sharded model, only the first shard that is there."""
     vaes = nodes.VAELoader.INPUT_TYPES()["required"]["vae_name"][0]
     listed = [name for folder in FOLDERS[:-1] for name in _names_in(folder)]
-    listed += [name for name in vaes if name in TINY_VAES or name in _names_in("vae_approx")]
+    listed += sorted({*TINY_VAES, *_names_in("vae_approx")}.intersection(vaes))
     models: dict[str, str] = {}
     for name in listed:
         models.setdefault(shard_names(name)[0], name)

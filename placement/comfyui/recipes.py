@@ -96,6 +96,8 @@ def assemble(
         if built is not None and role is Role.DIFFUSION:
             model_config = built.model.model_config
         outputs[role] = _missing(role, by_role) if built is None else (recipe, built)
+    for file in files:  # for one small tensor, detection may have loaded all of a file that cannot stream
+        file.weights.forget()
     return outputs
 
 

@@ -21,9 +21,9 @@ def read_header(stream: BinaryIO, file_bytes: int) -> Header:
     with _explained():
         records = _plain_records(stream, file_bytes) if start.startswith(b"PK") else {}
         stream.seek(0)
-        # The format from before 2020 is read to its end unless torch is told not to.
+        # The format from before 2020 is read to its end, unless a newer torch is told not to.
         is_old = not start.startswith(b"PK")
-        with torch.serialization.skip_data() if is_old else nullcontext():
+        with torch.serialization.skip_data() if is_old and torch.__version__ >= "2.7" else nullcontext():
             tensors = _tensors(torch.load(stream, map_location="meta", weights_only=True))
     if not tensors:
         raise BadHeader("it holds no tensors by name", "Choose a model's checkpoint or state dict")
