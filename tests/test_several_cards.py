@@ -267,6 +267,17 @@ def test_a_graph_from_a_saved_picture_is_fingerprinted_anew(comfy, machine):
     assert [run(None, 1), run({"overrides": "diffusion=cpu", **ON_CPU}, 2)] == ["cuda:0", "cpu"]
 
 
+def test_an_override_reaches_a_loader_that_the_plan_cannot_follow(comfy, machine):
+    job = Job("wan", None)
+    name = call(job.graph, job.graph.add("PrimitiveString", value=models.WAN), str)[0]
+    job.model = add_loader(job.graph, [add_config(job.graph, name)])[0]
+    for device, seed in (("cuda:1", 1), ("cuda:0", 2)):
+        job.vae = add_loader(job.graph, [models.WAN_VAE], policy={"overrides": f"diffusion={device}"})[2]
+        graph, _, picture = job.picture(seed=seed)
+        comfy.run(graph, picture)
+        assert str(staged_models(models.WAN)[-1].device) == device
+
+
 def test_a_stock_device_select_node_conflicts_with_a_policy(comfy, machine):
     if "SelectModelDevice" not in nodes.NODE_CLASS_MAPPINGS:
         pytest.skip("this ComfyUI has no device-select nodes")

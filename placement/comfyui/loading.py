@@ -28,14 +28,14 @@ LOADER = "Stagehand Loader: "
 
 def fingerprint(node_id: str) -> str:
     """ComfyUI asks before any node runs, so this also begins the run, which seats the cached models."""
-    return (RUNS.current().seating or Seating()).fingerprints.get(node_id, "")
+    seating = RUNS.current().seating or Seating()
+    # A Loader that the plan could not follow is built again whenever the Policy changes.
+    return seating.fingerprints.get(node_id, repr(seating.policy) if seating.policy else "")
 
 
-def seat_key(
-    configs: Sequence[ModelConfig], clip_type: str, limit: Limit, fingerprint: str, component_id: str
-) -> Hashable:
+def seat_key(configs: Sequence[ModelConfig], fingerprint: str, component_id: str) -> Hashable:
     """The same for every model that ComfyUI's cache could give for this component."""
-    return tuple(configs), clip_type, limit, fingerprint, component_id.rpartition(":")[2]
+    return tuple(configs), fingerprint, component_id.rpartition(":")[2]
 
 
 def load(
@@ -58,9 +58,9 @@ def load(
         models.append(model := _staged(recipe, built, limit))
         for unit, residency in zip(built.units, getattr(model, "patcher", model).residencies, strict=True):
             name, part = unit.id_in(built.parts), unit.parts_of(built.parts)[0]
-            key = seat_key(configs, clip_type, limit, fingerprint(node_id), name)
-            enrol(residency, key, roster.machine.main if part.follows_policy and not linked else None)
-            if part.is_free and name not in seating.assigned:
+            key = seat_key(configs, fingerprint(node_id), name)
+            enrol(residency, key, roster.machine.main if part.site.follows_policy and not linked else None)
+            if part.site.is_free and name not in seating.assigned:
                 log.warning(
                     "Stagehand: no plan chose a card for %s, so it computes on %s, the primary device.",
                     residency.title,
@@ -78,7 +78,7 @@ def _staged(recipe: Recipe, built: Built, limit: Limit) -> Any:
         residency = Residency(
             unit.layers, [part.file.weights for part in parts], parts[0].device, limit, LEDGER
         )
-        residency.assign(parts[0].device, parts[0].cap_bytes)
+        residency.assign(parts[0].device, parts[0].site.cap_bytes)
         residencies[residency] = unit.encoder
     kind = StagedPatcher if len(residencies) == 1 else EnsemblePatcher
     patcher = kind.replacing(getattr(built.stock, "patcher", built.stock), tuple(residencies))

@@ -88,8 +88,8 @@ def assemble(
                 )
             if built is not None and len(built.units) == 1:
                 # A setting for one of its files then places all that are free.
-                tied = next((part.device for part in recipe.parts if not part.is_free), None)
-                if tied and any(part.is_free for part in recipe.parts):
+                tied = next((part.device for part in recipe.parts if not part.site.is_free), None)
+                if tied and any(part.site.is_free for part in recipe.parts):
                     along = replace(target, assigned={recipe.parts[0].ids[-1]: tied})
                     built = make(recipe := _recipe(role, chosen, clip_type, model_config, along, node_id))
                 _check_one_device(recipe.parts, target)

@@ -16,6 +16,7 @@ from ..planning.footprints import Place, Places
 from ..planning.rounding import FP8_DTYPES
 from ..runtime.layer import Component
 from .detection import ModelFile
+from .siting import Site, site_of, stage_device
 from .target import Target
 
 log = logging.getLogger(__name__)
@@ -29,12 +30,8 @@ class Settings:
     file: ModelFile
     component: Component
     ids: tuple[str, ...]  # in plans: its own if the role has several files, then the role's
-    device: torch.device
+    site: Site
     alike: torch.device  # the first card that ComfyUI builds the same model for
-    follows_policy: bool  # its VRAM Config leaves the compute device open
-    is_free: bool  # and so do the Policy's settings
-    why: str  # the Policy has it there, if it is not free
-    cap_bytes: int | None
     holding_dtypes: tuple[torch.dtype, ...]
     compute_dtype: torch.dtype | None  # None leaves it to ComfyUI
     notes: tuple[Finding, ...]  # what was adjusted, and why
@@ -42,6 +39,10 @@ class Settings:
     # On a machine that is only described, ComfyUI cannot be asked. These stand in for its choice.
     native_dtypes: tuple[torch.dtype, ...] | None = None
     expected_dtype: torch.dtype | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.site.device
 
     @property
     def stage_dtypes(self) -> tuple[torch.dtype, ...]:
@@ -99,49 +100,18 @@ class Settings:
 
 def resolve(file: ModelFile, role: Role, target: Target, ids: tuple[str, ...]) -> Settings:
     config, title = file.config.vram_config, file.config.title
-    roster, machine, main = target.roster, target.machine, target.machine.main
+    machine, main = target.machine, target.machine.main
     warnings: list[Finding] = []
     notes: list[str] = []
 
-    def find(stage: Stage, cuda: torch.device) -> torch.device:
-        try:
-            found = roster.find(config[stage].device, f"{stage.value}_device", warnings.append, cuda)
-            if stage is Stage.COMPUTATION:
-                roster.check_compute(found, "computation_device")
-            return found
-        except StagehandError as error:
-            raise error.prefixed(f"in the VRAM Config of {title}, ") from None
+    site = site_of(file, role, ids, target, warnings.append)
 
     def place(stage: Stage) -> Place:
-        name = config[stage].device
-        return Keyword(name) if name in ("disk", "auto") else find(stage, card)
+        if (name := config[stage].device) in ("disk", "auto"):
+            return Keyword(name)
+        return stage_device(file, stage, target, site.cuda, warnings.append)
 
-    override, sent_to = roster.override_for(names_of(file, role, ids), title) or (None, None)
-    computation = config.computation.device
-    cpu_vae = computation == "auto" and role is Role.VAE and target.vae_device() == CPU != main
-    follows_policy = computation in ("cuda", "auto") and not (cpu_vae and not override)
-    is_free = roster.spreads and follows_policy and not override
-    card = device = roster.primary
-    if is_free:
-        assigned = (target.assigned[each] for each in ids if each in target.assigned)
-        card = device = next(assigned, target.trial or roster.primary)
-        why = ""
-    elif follows_policy:
-        card = device = sent_to or roster.primary
-        why = f"The override {override} places it." if override else "The Policy has one device for all."
-    elif cpu_vae:
-        device, why = CPU, "ComfyUI was started with --cpu-vae."
-    else:
-        device, why = find(Stage.COMPUTATION, roster.primary), "Its VRAM Config names its device."
-        if sent_to not in (None, device):
-            raise StagehandError(
-                f"the VRAM Config of {title} has computation_device {computation}, but the Policy has the "
-                f"override {override}. Remove the override, or set computation_device to cuda.",
-                "conflict",
-            )
-    is_capped = roster.policy and follows_policy and device == CPU and roster.policy.allow_cpu
-
-    places = Places(*map(place, _HOLDING))
+    places, device = Places(*map(place, _HOLDING)), site.device
     if main == CPU and any(config[stage].device == "cuda" for stage in Stage):
         notes.append("ComfyUI runs without a GPU, so cuda is the CPU")
     if machine.ram != CPU:
@@ -172,12 +142,8 @@ def resolve(file: ModelFile, role: Role, target: Target, ids: tuple[str, ...]) -
         file,
         Component(title, places),
         ids,
-        device,
+        site,
         target.alike(device),
-        follows_policy,
-        is_free,
-        why if roster.policy else "",
-        (roster.policy.cpu_bytes or None) if roster.policy and is_capped else None,
         tuple(holding),
         compute_dtype,
         (*warnings, *(Finding("adjusted", note) for note in notes)),
@@ -185,11 +151,6 @@ def resolve(file: ModelFile, role: Role, target: Target, ids: tuple[str, ...]) -
         None if target.is_live else target.compute_dtypes(device),
     )
     return _for_role(_for_device(settings, target), role)
-
-
-def names_of(file: ModelFile, role: Role, ids: Sequence[str]) -> list[str]:
-    """What an override can call it."""
-    return [role.value, *filter(None, [file.config.label]), file.config.name, *ids]
 
 
 def _stored_dtype(file: ModelFile) -> torch.dtype:

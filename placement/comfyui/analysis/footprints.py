@@ -76,9 +76,9 @@ def component_footprint(
         device=largest.device,
         places=largest.component.places if managed else None,
         dtypes=dtypes,
-        is_free=all(part.is_free for part in parts),
-        why=largest.why,
-        cap_bytes=largest.cap_bytes,
+        is_free=all(part.site.is_free for part in parts),
+        why=largest.site.why,
+        cap_bytes=largest.site.cap_bytes,
         unstreamable={
             part.file.config.path: part.file.weights.unstreamable_bytes for part in parts if managed
         },

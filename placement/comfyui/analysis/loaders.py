@@ -14,7 +14,7 @@ from ...units import size_text
 from ..loading import LOADER
 from ..missing import Missing
 from ..recipes import Built, Outputs, Recipe, assemble
-from ..settings import names_of
+from ..siting import names_of
 from ..target import Target
 from ..twins import twin_of
 from ..units import whole
@@ -57,8 +57,7 @@ def stagehand_loader(reading: Reading, node: Node, inputs: dict[str, Any]) -> li
     build = tuple(
         part.build for each in outputs.values() if isinstance(each, tuple) for part in each[0].parts
     )
-    given = configs, clip_type, reading.limits.get(node.id, Limit())
-    reading.loaders[node.id] = Loaded(given, build, [], {})
+    reading.loaders[node.id] = Loaded(configs, build, [], {})
     return [
         each if isinstance(each, Missing) else _managed(reading, node, *each) for each in outputs.values()
     ]

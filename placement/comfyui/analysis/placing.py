@@ -41,14 +41,10 @@ def place(plain_reading: Reading, read: Callable[[Target], Reading]) -> tuple[Ta
         for name, each in workload.components.items()
     }
     notes = [replace(note, message=f"Policy: {note.message}.") for note in roster.notes]
-    unmatched = list(_unmatched_overrides(reading))
-    # A Loader that failed has no components to count or to name.
-    faults = [
-        each
-        for each in (*assignment.blockers, *unmatched)
-        if each.code != "adjusted" and not workload.blockers
-    ]
-    notes += [each for each in unmatched if each.code == "adjusted" and not workload.blockers]
+    faults: list[Finding] = []
+    if not workload.blockers:  # a Loader that failed has no components to count or to name
+        unknown, idle = _unmatched_overrides(reading, workload)
+        faults, notes = [*assignment.blockers, *unknown], [*notes, *idle]
     workload = replace(
         workload,
         components=components,
@@ -107,8 +103,9 @@ def _assignment(target: Target, read: Callable[[Target], Reading]) -> Assignment
     return assign(candidates_of(trials), roster, budgets)
 
 
-def _unmatched_overrides(reading: Reading) -> Iterator[Finding]:
-    used = reading.workload().components
+def _unmatched_overrides(reading: Reading, workload: Workload) -> tuple[list[Finding], list[Finding]]:
+    """Those that name nothing in the graph, and those that name something that does not run."""
+    used, unknown, idle = workload.components, [], []
     names = {name: None for loaded in reading.loaders.values() for name in loaded.names(used)}
     known, elsewhere = set(map(plain, names)), set(map(plain, _names_in(reading.prompt)))
     for override, _ in reading.target.roster.overrides:
@@ -117,11 +114,12 @@ def _unmatched_overrides(reading: Reading) -> Iterator[Finding]:
             continue
         if subject in elsewhere:
             message = f"the override {override} has no effect: no such model from a Stagehand Loader runs"
-            yield Finding("adjusted", f"Policy: {message}.")
+            idle.append(Finding("adjusted", f"Policy: {message}."))
         else:
             valid = ", ".join(dict.fromkeys((*(role.value for role in Role), *names)))
             message = f"the override {override} names no role, label, file or component. Use one of: {valid}"
-            yield Finding("unknown_role", f"Policy: {message}.")
+            unknown.append(Finding("unknown_role", f"Policy: {message}."))
+    return unknown, idle
 
 
 def _names_in(prompt: Prompt) -> Iterator[str]:
@@ -142,7 +140,7 @@ def _seating(reading: Reading, plain_reading: Reading) -> Seating:
         mark = "" if without and without.build == loaded.build else repr(loaded.build)
         while True:
             own = {
-                seat_key(*loaded.given, mark, each.id): Seat(each.device, each.cap_bytes)
+                seat_key(loaded.configs, mark, each.id): Seat(each.device, each.cap_bytes)
                 for each in loaded.footprints
             }
             if all(seats.get(key, seat) == seat for key, seat in own.items()):

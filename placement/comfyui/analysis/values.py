@@ -7,7 +7,7 @@ from collections.abc import Container, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ...config import Limit, ModelConfig
+from ...config import ModelConfig
 from ...planning.footprints import ComponentFootprint
 from ..recipes import Built, Recipe
 
@@ -48,7 +48,7 @@ class Model:
 class Loaded:
     """What a Stagehand Loader was given, and what that came to."""
 
-    given: tuple[tuple[ModelConfig, ...], str, Limit]
+    configs: tuple[ModelConfig, ...]
     build: Hashable
     footprints: list[ComponentFootprint]
     aliases: dict[str, list[str]]  # by component, what overrides can call it
