@@ -228,6 +228,7 @@ def test_qwen_gets_every_weight_but_a_vision_towers(comfy, class_name, architect
     graph, encoded = encode(path.name, DISK, "qwen_image" if "vl" in architecture else "lumina2")
     found = plan(graph, encoded, machine=described("one-24gb"))
     assert found["valid"] and stage(found, "encode")["estimate"] == "traced"
+    assert found["components"][0]["weights_mb"] == pytest.approx(path.stat().st_size / MIB, rel=0.001)
     clip = graph.prompt[encoded.id]["inputs"]["clip"]
     assert comfy.run(graph, clip).tokenize("a fox")
     if "vl" in architecture:

@@ -8,7 +8,7 @@ import torch
 
 from jobs import DISK, Job, add_config, add_loader, vram
 from plans import codes, described, plan, stage
-from testbed import full_size, models, workflows
+from testbed import architectures, full_size, models, workflows
 from testbed.graphs import Graph
 from testbed.random_weights import write_sparse
 
@@ -232,18 +232,19 @@ def test_a_vram_config_is_consent_for_the_cpu_and_may_hold_weights_on_the_other_
 
 
 def test_files_that_form_one_text_encoder_share_a_device(comfy):
-    layout = {"text_projection.weight": ((768, 768), torch.float16)}
-    write_sparse(comfy.scratch("text_encoders", "projection.safetensors"), layout)
+    shapes = {name: shape for name, shape in architectures.clip_l().items() if ".layers.1." in name}
+    layout = models.in_dtype(shapes, torch.float16)
+    write_sparse(comfy.scratch("text_encoders", "layer.safetensors"), layout)
 
     def planned(overrides):
         graph = Graph()
-        clip = add_loader(graph, [models.CLIP_L, "projection.safetensors"], policy={"overrides": overrides})[
-            1
-        ]
+        clip = add_loader(
+            graph, [models.CLIP_L, "layer.safetensors"], clip_type="sd3", policy={"overrides": overrides}
+        )[1]
         return plan(graph, graph.add("CLIPTextEncode", clip=clip, text="a fox"), machine=two_cards())
 
-    assert placed(planned("projection.safetensors=second")) == {"text_encoder": LARGE}
-    (blocker,) = planned("projection.safetensors=second\nclip_l.safetensors=main")["blockers"]
+    assert placed(planned("layer.safetensors=second")) == {"text_encoder": LARGE}
+    (blocker,) = planned("layer.safetensors=second\nclip_l.safetensors=main")["blockers"]
     assert blocker["code"] == "conflict" and "they form one text encoder" in blocker["message"]
 
 

@@ -99,6 +99,9 @@ def skip_slot_wait(monkeypatch):
 
 @pytest.mark.parametrize("plant", [skip_compute_wait, skip_fence, skip_slot_wait])
 def test_the_checker_catches_each_missing_wait(comfy, machine, monkeypatch, plant):
+    if plant is skip_compute_wait:
+        # A worker that is far ahead has waited for the copy itself, to reuse its slot. Then there is no race.
+        monkeypatch.setattr(Stream, "_look_ahead", lambda self, name, fence: None)
     comfy.run(*Job("wan", DISK).latent(seed=1))
     assert machine.races == []
     plant(monkeypatch)

@@ -1,7 +1,7 @@
 """Having ComfyUI's own loaders build each role around placeholders. All of this runs under `deferring`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import comfy.model_management as management
 import comfy.sd
@@ -124,25 +124,29 @@ def _text_encoder(parts: Sequence[Settings], like: Settings, clip_type: Any) -> 
         )
     if clip is not None:
         settle_dtypes(clip.cond_stage_model)
-        _guard_vision_towers(clip.cond_stage_model, like.file.config.title)
+        _drop_empty_vision_towers(clip.cond_stage_model, like.file.config.title)
     return clip
 
 
-def _guard_vision_towers(model: torch.nn.Module, title: str) -> None:
-    """A Qwen-VL in GGUF has its vision tower in another file. Zeros would give a wrong picture."""
+class _NoVisionTower(torch.nn.Module):
+    def __init__(self, title: str) -> None:
+        super().__init__()
+        self._title = title
 
-    def refuse(*hook_arguments: Any) -> None:
+    def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise StagehandError(
-            f"{title} has no vision tower, but it was given a picture. Use its safetensors version.",
+            f"{self._title} has no vision tower, but it was given a picture. Use its safetensors version.",
             "bad_file",
         )
 
-    for name, module in model.named_modules():
-        firsts = (leaves(each)[0] for each in module.parameters())
-        if name.endswith(".visual") and not any(
-            isinstance(each, Placeholder) and each.source.file for each in firsts
-        ):
-            module.register_forward_pre_hook(refuse)
+
+def _drop_empty_vision_towers(model: torch.nn.Module, title: str) -> None:
+    """In GGUF, Qwen VL has its tower in another file. Zeros would take gigabytes and spoil the picture."""
+    for module in list(model.modules()):
+        if tower := module._modules.get("visual"):
+            firsts = (leaves(each)[0] for each in tower.parameters())
+            if not any(isinstance(each, Placeholder) and each.source.file for each in firsts):
+                module.visual = _NoVisionTower(title)
 
 
 def _vae(settings: Settings) -> Any:
