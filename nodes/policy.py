@@ -24,11 +24,12 @@ class PolicyNode(io.ComfyNode):
                     tooltip="single: all on primary_device. auto: the planner chooses cards. manual: the "
                     "overrides, and the planner for the rest.",
                 ),
-                io.String.Input(
+                io.Combo.Input(
                     "primary_device",
+                    ["main", "second", "cpu"],
                     optional=True,
                     default="main",
-                    tooltip="main, second, or the start of a GPU's UUID (see nvidia-smi -L). It wins ties.",
+                    tooltip="The card for everything in single mode. In the others it wins ties.",
                 ),
                 io.String.Input(
                     "eligible_devices",
@@ -75,6 +76,10 @@ class PolicyNode(io.ComfyNode):
             ],
             outputs=[sockets.POLICY.Output(display_name="policy", tooltip="For any one Loader.")],
         )
+
+    @classmethod
+    def validate_inputs(cls, primary_device: str = "main") -> bool:
+        return True  # naming it lets UUIDs past ComfyUI's list check
 
     @classmethod
     def execute(cls, **inputs: Any) -> io.NodeOutput:

@@ -3,13 +3,17 @@
 import asyncio
 import json
 import logging
+from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 from aiohttp import web
 
 from ..placement.comfyui.analysis.analyzer import analyze, in_background
+from ..placement.comfyui.install import this_install
 from ..placement.comfyui.memory import survey
 from ..placement.comfyui.runs import KEPT_RUNS, RUNS
+from ..placement.conversion import api_graph, editor_graph
 from ..placement.devices import machine_json
 from ..placement.errors import StagehandError
 from ..placement.units import MIB, size_text
@@ -22,6 +26,7 @@ MAX_BODY_BYTES = 16 * MIB
 def register(routes: web.RouteTableDef) -> None:
     routes.get("/stagehand/devices")(_devices)
     routes.post("/stagehand/analyze")(_analyze)
+    routes.post("/stagehand/convert")(_convert)
     routes.get("/stagehand/runs/{prompt_id}")(_run)
 
 
@@ -30,32 +35,52 @@ async def _devices(request: web.Request) -> web.Response:
 
 
 async def _analyze(request: web.Request) -> web.Response:
+    return await _answer(
+        request, _analysis, "The analyzer cannot read this graph ({}). It can still be queued."
+    )
+
+
+async def _convert(request: web.Request) -> web.Response:
+    return await _answer(request, _conversion, "This graph cannot be converted ({}). It still runs as it is.")
+
+
+async def _answer(request: web.Request, work: Callable[[bytes], dict[str, Any]], excuse: str) -> web.Response:
     body = bytearray()
     async for chunk in request.content.iter_any():
         if len(body) <= MAX_BODY_BYTES:
             body += chunk
     try:
-        return web.json_response(text=await in_background(lambda: json.dumps(_analysis(bytes(body)))))
+        return web.json_response(text=await in_background(lambda: json.dumps(work(bytes(body)))))
     except StagehandError as error:
         return _error(400, str(error))
     except Exception as error:
-        log.warning("Stagehand: the analyzer failed.", exc_info=True)
-        return _error(400, f"The analyzer cannot read this graph ({error!r:.200}). It can still be queued.")
+        log.warning("Stagehand: %s failed.", request.path, exc_info=True)
+        return _error(400, excuse.format(f"{error!r:.200}"))
 
 
-def _analysis(body: bytes) -> dict[str, Any]:
+def _parsed(body: bytes, *graph_keys: str) -> dict[str, Any]:
     if len(body) > MAX_BODY_BYTES:
-        raise StagehandError(
-            f"The body is larger than {size_text(MAX_BODY_BYTES)}, the most that is analyzed."
-        )
+        raise StagehandError(f"The body is larger than {size_text(MAX_BODY_BYTES)}, the most that is read.")
     try:
         request = json.loads(body)
     except (ValueError, RecursionError):
         request = None
-    if not isinstance(request, dict) or "prompt" not in request:
+    if not isinstance(request, dict) or request.keys().isdisjoint(graph_keys):
         raise StagehandError('The body must be JSON of the form {"prompt": <graph in API format>}.')
+    return request
+
+
+def _analysis(body: bytes) -> dict[str, Any]:
+    request = _parsed(body, "prompt")
     machine = request.get("machine")
     return analyze(request["prompt"], None if machine is None else machine_json.from_json(machine)).to_json()
+
+
+def _conversion(body: bytes) -> dict[str, Any]:
+    request = _parsed(body, "prompt", "workflow")
+    key, module = ("prompt", api_graph) if "prompt" in request else ("workflow", editor_graph)
+    converted, skipped = module.convert(request[key], this_install())
+    return {key: converted, "skipped": [asdict(each) for each in skipped]}
 
 
 async def _run(request: web.Request) -> web.Response:

@@ -93,7 +93,7 @@ def test_an_impossible_stage_setting(comfy, cards, monkeypatch, change, node_typ
     if cards and "which is not a GPU" in message:
         assert all(card.uuid in message for card in cards.cards)
 
-    monkeypatch.setattr("comfyui_stagehand.placement.comfyui.analysis.prompt.MAX_NODES", 0)  # no plan
+    monkeypatch.setattr("comfyui_stagehand.placement.graph_format.MAX_NODES", 0)  # no plan
     failed = failure(comfy, *Job("wan", {**DISK, **change}).latent())
     assert failed.node_type == node_type and failed.message in message
 

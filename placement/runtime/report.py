@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..planning.footprints import Estimate, Way
+from ..tables import table
 from ..units import MIB, mb
 
 
@@ -83,10 +84,7 @@ class RunReport:
                         ", ".join(remarks),
                     )
                 )
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        aligns = "<<<>>>>><"
-        cells = ([f"{c:{a}{w}}" for c, a, w in zip(row, aligns, widths, strict=True)] for row in rows)
-        return "\n".join("  ".join(row).rstrip() for row in cells)
+        return table(rows, "<<<>>>>><")
 
 
 def _in_mb(sizes: Mapping[str, int]) -> dict[str, float]:

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import nodes
 
 from ...errors import Finding, StagehandError
+from ...graph_format import check_api_graph, is_link
 from .. import compat
-
-MAX_NODES = 5_000
 
 _CONVERSIONS = {"INT": int, "FLOAT": float, "STRING": str, "BOOLEAN": bool}
 
@@ -62,18 +61,7 @@ class Node:
 class Prompt:
     def __init__(self, graph: Any) -> None:
         """Raises for what is not a graph at all. Faults inside one are findings."""
-        if not isinstance(graph, dict):
-            raise StagehandError("prompt must be an object of nodes by id, as ComfyUI's Export (API) saves.")
-        if isinstance(graph.get("nodes"), list):
-            raise StagehandError("prompt is in the editor's format. Save it with Export (API) and send that.")
-        if len(graph) > MAX_NODES:
-            raise StagehandError(
-                f"prompt has {len(graph):,} nodes, and the analyzer reads up to {MAX_NODES:,}."
-            )
-        for node_id, entry in graph.items():
-            is_node = isinstance(entry, dict) and isinstance(entry.get("class_type"), str)
-            if not is_node or not isinstance(entry.get("inputs", {}), dict):
-                raise StagehandError(f"Node {node_id!s:.40} must be an object with a class_type and inputs.")
+        check_api_graph(graph)
         self._graph = graph
         self._classes = {
             node_id: cls
@@ -81,7 +69,7 @@ class Prompt:
             if (cls := nodes.NODE_CLASS_MAPPINGS.get(entry["class_type"]))
         }
         values = (value for entry in graph.values() for value in entry.get("inputs", {}).values())
-        self.links = {Link(*value) for value in values if _is_link(value)}
+        self.links = {Link(*value) for value in values if is_link(value)}
         self._declared: dict[Any, dict[str, Any]] = {}
 
     def unknown_types(self) -> list[Finding]:
@@ -130,7 +118,7 @@ class Prompt:
         checks_itself = hasattr(cls, "VALIDATE_INPUTS") and not hasattr(cls, "define_schema")
         for name in sorted(given.keys() | specs.keys()):
             try:
-                if isinstance(given.get(name), list) and (name in specs or _is_link(given[name])):
+                if isinstance(given.get(name), list) and (name in specs or is_link(given[name])):
                     links[name] = self._link(given[name])
                 elif name in specs and name in given:
                     constants[name] = _constant(given[name], specs[name], checks_itself)
@@ -141,7 +129,7 @@ class Prompt:
         return Node(node_id, entry["class_type"], cls, specs, nesting, constants, links, tuple(faults))
 
     def _link(self, value: list[Any]) -> Link:
-        if not _is_link(value):
+        if not is_link(value):
             raise StagehandError('is a list but not a link. Write a link as ["node id", output].', "bad_link")
         source = self._classes.get(value[0])
         if value[0] not in self._graph:
@@ -152,10 +140,6 @@ class Prompt:
             cause = f"links to output {value[1]} of node {value[0]:.40}, which has no such output."
             raise StagehandError(f"{cause} Connect it again.", "bad_link")
         return Link(*value)
-
-
-def _is_link(value: Any) -> bool:
-    return isinstance(value, list) and len(value) == 2 and isinstance(value[0], str) and type(value[1]) is int
 
 
 def _in_order(node_ids: Any) -> list[str]:

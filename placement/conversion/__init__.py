@@ -1,0 +1,1 @@
+"""From stock loaders and nodes to Stagehand's, in both of ComfyUI's graph formats."""

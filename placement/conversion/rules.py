@@ -1,0 +1,217 @@
+"""What each stock node becomes. A rule sees one node and no graph format, so both formats share it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Set
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ..config import Stage
+from ..weights.members import TINY_VAES
+from .shapes import Install
+
+
+class Stays(Exception):
+    """The node is left as it is. The message is the reason."""
+
+
+@dataclass(frozen=True)
+class Skipped:
+    node_id: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class OldNode:
+    class_type: str
+    values: Mapping[str, Any]
+    open_inputs: Set[str]  # linked, or shown on a subgraph's node: their value can change later
+    used_outputs: Set[int]
+
+    def setting(self, name: str, default: str) -> Any:
+        """An input that decides which nodes to make."""
+        if name in self.open_inputs:
+            raise Stays(f"Its {name} is set from elsewhere. Set it on the node itself, and convert again.")
+        return self.values.get(name, default)
+
+
+@dataclass(frozen=True)
+class Moved:
+    """An input of the old node, whether a value or a link."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class NewNode:
+    class_type: str
+    inputs: Mapping[str, Any]  # each a value, a Moved, or a NewNode for its first output
+
+    def with_sources(self) -> Iterator[NewNode]:
+        for value in self.inputs.values():
+            if isinstance(value, NewNode):
+                yield from value.with_sources()
+        yield self
+
+
+@dataclass(frozen=True)
+class Replacement:
+    outputs: Mapping[int, tuple[NewNode, int]]  # by the old node's output
+
+    @property
+    def heir(self) -> NewNode:
+        """The one that takes the old node's id."""
+        return next(iter(self.outputs.values()))[0]
+
+    @property
+    def nodes(self) -> list[NewNode]:
+        """Each after its sources."""
+        return list(dict.fromkeys(each for last, _ in self.outputs.values() for each in last.with_sources()))
+
+    def homes_of(self, name: str) -> list[tuple[NewNode, str]]:
+        """The inputs that an input of the old node went to."""
+        moved = Moved(name)
+        return [(node, key) for node in self.nodes for key, value in node.inputs.items() if value == moved]
+
+
+def replacement_for(node: OldNode, install: Install, in_graph: Set[str]) -> Replacement | None:
+    """None for a node that conversion has no business with. `in_graph` is every class in the workflow."""
+    shape, rule = install.shape_of(node.class_type), _RULES.get(node.class_type)
+    if rule is None:
+        for pattern, reason in _NO_RULE.items():
+            if re.search(pattern, node.class_type) and not node.class_type.startswith("Stagehand"):
+                raise Stays(reason)
+        return None
+    if shape is None:
+        raise Stays("This ComfyUI does not have that node. Update it, and convert again.")
+    replacement = rule(node, install)
+    if replacement.heir.class_type == "StagehandLoader" and "TrainLoraNode" in in_graph:
+        raise Stays("The workflow trains a model, which needs a stock loader.")
+    # A newer ComfyUI may have given the node an input that the rule does not know.
+    for name in shape.types:
+        is_set = name in node.values and node.values[name] != shape.widgets.get(name)
+        if (is_set or name in node.open_inputs) and not (name in _SETTINGS or replacement.homes_of(name)):
+            raise Stays(f"Stagehand's node has no input for its {name}.")
+    return replacement
+
+
+def is_of_interest(class_type: str) -> bool:
+    return class_type in _RULES or any(re.search(pattern, class_type) for pattern in _NO_RULE)
+
+
+def _staged(class_type: str, node: OldNode, install: Install, **changes: Any) -> Replacement:
+    shape, old = install.shape(class_type), install.shape(node.class_type)
+    kept = [name for name in (*shape.types, *shape.widgets) if name in old.types or name in old.widgets]
+    new = NewNode(class_type, {**{name: Moved(name) for name in kept}, **changes})
+    return Replacement({index: (new, index) for index in range(len(old.outputs))})
+
+
+def _config(file: str, folder: str, part: str = "all", **settings: str) -> NewNode:
+    inputs: dict[str, Any] = {"file": Moved(file), "folder": folder, "part": part}
+    if settings:
+        automatic = {f"{stage.value}_{key}": "auto" for stage in Stage for key in ("device", "dtype")}
+        inputs["vram_config"] = NewNode("StagehandVRAMConfig", automatic | settings)
+    return NewNode("StagehandModelConfig", inputs)
+
+
+def _loader(*configs: NewNode, clip_type: str | Moved = "auto") -> NewNode:
+    numbered = {f"model_config_{number}": config for number, config in enumerate(configs, 1)}
+    source = configs[0] if len(configs) == 1 else NewNode("StagehandMergeModelConfigs", numbered)
+    return NewNode("StagehandLoader", {"model_configs": source, "clip_type": clip_type})
+
+
+def _diffusion_model(node: OldNode, install: Install) -> Replacement:
+    dtype, settings = node.setting("weight_dtype", "default"), {}
+    if fp8 := re.fullmatch(r"fp8_(e4m3fn|e5m2)(_fast)?", str(dtype)):
+        # Stock ignores "fast" on a card without fp8 products. In a VRAM Config that would be a blocker.
+        stages = list(Stage)[: 4 if fp8[2] and install.multiplies_fp8 else 3]
+        settings = {f"{stage.value}_dtype": f"float8_{fp8[1]}" for stage in stages}
+    elif dtype != "default":
+        raise Stays(f"A VRAM Config has nothing like its weight_dtype, {dtype!s:.40}.")
+    return Replacement({0: (_loader(_config("unet_name", "diffusion_models", "diffusion", **settings)), 0)})
+
+
+def _text_device(node: OldNode) -> dict[str, str]:
+    device = node.setting("device", "default")
+    return {} if device == "default" else {"computation_device": device}
+
+
+def _text_encoders(files: tuple[str, ...], node: OldNode, install: Install) -> Replacement:
+    # Stock reads a type that it offers but does not define, such as sdxl, as stable_diffusion.
+    offered = install.shape(node.class_type).choices.get("type", ())
+    aliases = [each for each in offered if each not in install.shape("StagehandLoader").choices["clip_type"]]
+    is_default = not offered or (aliases and node.setting("type", offered[0]) in aliases)
+    clip_type: str | Moved = "stable_diffusion" if is_default else Moved("type")
+    configs = (_config(file, "text_encoders", **_text_device(node)) for file in files)
+    return Replacement({0: (_loader(*configs, clip_type=clip_type), 1)})
+
+
+def _ltx_text_encoder(node: OldNode, install: Install) -> Replacement:
+    encoder = _config("text_encoder", "text_encoders", **_text_device(node))
+    projection = _config("ckpt_name", "checkpoints", "text_encoder", **_text_device(node))
+    return Replacement({0: (_loader(encoder, projection, clip_type="ltxv"), 1)})
+
+
+def _ltx_audio_vae(node: OldNode, install: Install) -> Replacement:
+    return Replacement({0: (_loader(_config("ckpt_name", "checkpoints", "audio_vae")), 2)})
+
+
+def _vae(node: OldNode, install: Install) -> Replacement:
+    name = str(node.values.get("vae_name", "."))
+    if "." not in name and name not in TINY_VAES:
+        raise Stays(f"{name:.40} is no file: only ComfyUI's own loader can make it.")
+    # The stock loader lists some of vae_approx too.
+    folder = "auto" if re.match("(light)?tae", name) else "vae"
+    return Replacement({0: (_loader(_config("vae_name", folder)), 2)})
+
+
+def _checkpoint(node: OldNode, install: Install) -> Replacement:
+    """A Loader for each role, so that changing one's plan reruns only what lies below it."""
+    outputs = {}
+    for index, (_, kind) in enumerate(install.shape(node.class_type).outputs):
+        if index not in (node.used_outputs or {0}):
+            continue
+        if kind not in _PARTS:
+            raise Stays(f"Its {kind} output is in use, and a Stagehand Loader has none.")
+        outputs[index] = _loader(_config("ckpt_name", "checkpoints", _PARTS[kind])), list(_PARTS).index(kind)
+    if not outputs or node.used_outputs - outputs.keys():
+        raise Stays("A link comes from an output that it does not have. Connect it again.")
+    return Replacement(outputs)
+
+
+_PARTS = {"MODEL": "diffusion", "CLIP": "text_encoder", "VAE": "vae"}  # in the order of the Loader's outputs
+_SETTINGS = ("weight_dtype", "device", "type")  # what the loaders' rules read and do not move
+_CLIP_NAMES = ("clip_name1", "clip_name2", "clip_name3", "clip_name4")
+_RULES: dict[str, Callable[[OldNode, Install], Replacement]] = {
+    "CheckpointLoaderSimple": _checkpoint,
+    "ImageOnlyCheckpointLoader": _checkpoint,
+    "unCLIPCheckpointLoader": _checkpoint,
+    "UNETLoader": _diffusion_model,
+    "CLIPLoader": partial(_text_encoders, ("clip_name",)),
+    "DualCLIPLoader": partial(_text_encoders, _CLIP_NAMES[:2]),
+    "TripleCLIPLoader": partial(_text_encoders, _CLIP_NAMES[:3]),
+    "QuadrupleCLIPLoader": partial(_text_encoders, _CLIP_NAMES),
+    "LTXAVTextEncoderLoader": _ltx_text_encoder,
+    "VAELoader": _vae,
+    "LTXVAudioVAELoader": _ltx_audio_vae,
+    "CLIPTextEncode": partial(_staged, "StagehandTextEncode", positive=Moved("text")),
+    "KSampler": partial(_staged, "StagehandSampler"),
+    "KSamplerAdvanced": partial(_staged, "StagehandSamplerAdvanced"),
+    "SamplerCustomAdvanced": partial(_staged, "StagehandSamplerCustomAdvanced"),
+    "VAEDecode": partial(_staged, "StagehandVAEDecode"),
+    "VAEDecodeTiled": partial(_staged, "StagehandVAEDecode", tiling="always"),
+    "VAEEncode": partial(_staged, "StagehandVAEEncode"),
+    "VAEEncodeTiled": partial(_staged, "StagehandVAEEncode", tiling="always"),
+    "VAEDecodeAudio": partial(_staged, "StagehandVAEDecodeAudio"),
+}
+_NO_RULE = {
+    r"(?i)(checkpoint|unet|clip|vae|diffusers|diffusion ?model) ?loader": (
+        "No rule says what its settings mean. To stage its model, replace it with a ModelConfig and a Loader."
+    ),
+    r"^(SamplerCustom|VAE(De|En)code.+|CLIPTextEncode.+)$": (
+        "It has no staged form, and works with Stagehand's models as it is."
+    ),
+    r"^workflow[>/]": "It is a group node. Convert it to nodes, and convert again.",
+}

@@ -1,0 +1,187 @@
+"""From stock nodes to Stagehand's. test_templates.py has the official workflows."""
+
+import copy
+
+import nodes
+import pytest
+
+from comfyui_stagehand.placement.comfyui.install import this_install
+from comfyui_stagehand.placement.conversion import api_graph, editor_graph
+from comfyui_stagehand.placement.errors import StagehandError
+from jobs import STOCK, Job
+from testbed import models
+from testbed.graphs import Graph
+
+CPU_ONLY = pytest.mark.cpu_only
+
+
+def converted(graph):
+    result = Graph()
+    result.prompt, skipped = api_graph.convert(graph.prompt, this_install())
+    return result, {each.node_id: each.reason for each in skipped}
+
+
+def classes(graph):
+    return [node["class_type"] for node in graph.prompt.values()]
+
+
+def inputs_of(graph, class_type):
+    return [node["inputs"] for node in graph.prompt.values() if node["class_type"] == class_type]
+
+
+@pytest.mark.parametrize(
+    ("family", "weight_dtype"),
+    [("sd15", "default"), ("wan", "default"), ("wan", "fp8_e5m2"), ("wan", "fp8_e4m3fn_fast")],
+)
+def test_a_converted_graph_gives_the_stock_picture(comfy, family, weight_dtype):
+    graph, _, picture = Job(family, STOCK, weight_dtype=weight_dtype).with_lora().picture()
+    staged, skipped = converted(graph)
+    stock = {
+        name for name in classes(staged) if not name.startswith(("Stagehand", "Empty", "Testbed", "Lora"))
+    }
+    assert (stock, skipped) == (set(), {})
+    assert comfy.digest(staged, picture) == comfy.reference(graph, picture)
+    assert converted(staged)[0].prompt == staged.prompt
+
+
+def test_fast_fp8_is_kept_on_a_card_that_has_it(comfy, card):
+    card.capability = (8, 9)
+    graph, latent = Job("wan", STOCK, weight_dtype="fp8_e4m3fn_fast").latent()
+    staged, _ = converted(graph)
+    assert inputs_of(staged, "StagehandVRAMConfig")[0]["computation_dtype"] == "float8_e4m3fn"
+    assert comfy.digest(staged, latent) == comfy.digest(graph, latent)
+
+
+@CPU_ONLY
+def test_the_other_staged_nodes_keep_their_results(comfy):
+    job = Job("wan", STOCK)
+    add, (positive, negative) = job.graph.add, job.conditioning()
+    tiles = {"vae": job.vae, "tile_size": 64, "overlap": 32, "temporal_size": 8, "temporal_overlap": 4}
+    pixels = add("EmptyImage", width=96, height=96, batch_size=1, color=0x4080C0)
+    first = add(
+        "KSamplerAdvanced", model=job.model, positive=positive, negative=negative, add_noise="enable",
+        latent_image=add("VAEEncodeTiled", pixels=pixels, **tiles), noise_seed=3, steps=3, cfg=2.0,
+        sampler_name="euler", scheduler="simple", start_at_step=1, end_at_step=2,
+        return_with_leftover_noise="enable",
+    )  # fmt: skip
+    second = add(
+        "SamplerCustomAdvanced", noise=add("RandomNoise", noise_seed=4), latent_image=first,
+        guider=add("BasicGuider", model=job.model, conditioning=positive),
+        sampler=add("KSamplerSelect", sampler_name="euler"),
+        sigmas=add("BasicScheduler", model=job.model, scheduler="simple", steps=1, denoise=0.5),
+    )  # fmt: skip
+    last = add("VAEEncode", pixels=add("VAEDecodeTiled", samples=second[1], **tiles), vae=job.vae)
+    staged, _ = converted(job.graph)
+    assert not [name for name in classes(staged) if name.startswith(("VAE", "KSamplerAdv", "SamplerCustom"))]
+    assert comfy.digest(staged, last) == comfy.reference(job.graph, last)
+
+
+@CPU_ONLY
+def test_a_checkpoint_gets_a_loader_for_each_role_in_use(comfy):
+    graph = Graph()
+    name = graph.add("SomePacksName")
+    loader = graph.add("CheckpointLoaderSimple", ckpt_name=name)
+    users = graph.add("SomePacksSampler", model=loader[0], vae=loader[2])
+    before = copy.deepcopy(graph.prompt)
+    staged, skipped = converted(graph)
+    assert graph.prompt == before and not skipped
+    found = [(each["file"], each["part"]) for each in inputs_of(staged, "StagehandModelConfig")]
+    assert found == [(name[0], "diffusion"), (name[0], "vae")]
+    model, vae = staged.prompt[users.id]["inputs"].values()
+    assert model == loader[0] and vae[0] != loader.id and vae[1] == 2
+
+
+@CPU_ONLY
+@pytest.mark.parametrize("loader", ["CLIPLoader", "DualCLIPLoader"])
+def test_every_stock_clip_type_becomes_one_that_the_loader_lists(comfy, loader):
+    declared = nodes.NODE_CLASS_MAPPINGS[loader].INPUT_TYPES()["required"]
+    listed = nodes.NODE_CLASS_MAPPINGS["StagehandLoader"].INPUT_TYPES()["required"]["clip_type"][1]["options"]
+    for kind in declared["type"][0]:
+        graph = Graph()
+        graph.add(loader, **{**dict.fromkeys(declared, models.CLIP_L), "type": kind}, device="cpu")
+        staged, _ = converted(graph)
+        assert inputs_of(staged, "StagehandLoader")[0]["clip_type"] in listed
+        devices = [each["computation_device"] for each in inputs_of(staged, "StagehandVRAMConfig")]
+        assert devices == ["cpu"] * (len(declared) - 1)
+
+
+@CPU_ONLY
+@pytest.mark.parametrize(
+    ("class_type", "inputs", "user", "words"),
+    [
+        ("UNETLoader", {"unet_name": "a.sft", "weight_dtype": ["9", 0]}, "Other", "set from elsewhere"),
+        ("UNETLoader", {"unet_name": "a.sft", "weight_dtype": "int3"}, "Other", "nothing like"),
+        ("UNETLoader", {"unet_name": "a.sft"}, "TrainLoraNode", "trains a model"),
+        ("ImageOnlyCheckpointLoader", {"ckpt_name": "a.sft"}, "Other", "CLIP_VISION output is in use"),
+        ("VAELoader", {"vae_name": "pixel_space"}, "Other", "is no file"),
+        ("UnetLoaderGGUF", {"unet_name": "a.gguf"}, "Other", "No rule"),
+        ("SamplerCustom", {}, "Other", "no staged form"),
+    ],
+)
+def test_what_cannot_be_converted_stays_with_a_reason(comfy, class_type, inputs, user, words):
+    graph = Graph()
+    node = graph.add(class_type, **inputs)
+    graph.add(user, value=node[class_type.startswith("ImageOnly") + 0])
+    staged, skipped = converted(graph)
+    assert staged.prompt == graph.prompt and list(skipped) == [node.id] and words in skipped[node.id]
+
+
+@CPU_ONLY
+def test_an_input_that_a_newer_comfyui_adds_is_never_dropped(comfy, monkeypatch):
+    class Newer(nodes.VAELoader):
+        @classmethod
+        def INPUT_TYPES(cls):
+            return {**super().INPUT_TYPES(), "optional": {"precision": (["default", "half"], {})}}
+
+    monkeypatch.setitem(nodes.NODE_CLASS_MAPPINGS, "VAELoader", Newer)
+    graph = Graph()
+    graph.add("VAELoader", vae_name="a.sft", precision="default")
+    changed = graph.add("VAELoader", vae_name="a.sft", precision="half")
+    assert converted(graph)[1] == {changed.id: "VAELoader: Stagehand's node has no input for its precision."}
+
+
+def editor_node(node_id, class_type, values, **more):
+    return {"id": node_id, "type": class_type, "pos": [0, 400 * node_id], "widgets_values": values, **more}
+
+
+@CPU_ONLY
+def test_what_names_a_widget_follows_it(comfy):
+    promoted = {"proxyWidgets": [["1", "ckpt_name"], ["-1", "width"], ["2", "text"], ["6", "weight_dtype"]]}
+    links = [{"id": slot + 1, "origin_id": 1, "origin_slot": slot, "target_id": -20} for slot in (0, 2)]
+    nodes = [
+        editor_node(1, "CheckpointLoaderSimple", ["a.sft"]),
+        editor_node(2, "CLIPTextEncode", ["a fox"]),
+        editor_node(6, "UNETLoader", ["b.sft", "default"]),
+    ]
+    subgraphs = [
+        {"id": "inner", "nodes": nodes, "links": links},
+        {"id": "outer", "nodes": [editor_node(3, "inner", [], properties=promoted)]},
+    ]
+    workflow = {
+        "nodes": [
+            editor_node(4, "outer", [], properties={"proxyWidgets": [["3", "2: text"]]}),
+            editor_node(5, "CLIPTextEncode", ["a hen"], title="Subject"),
+            editor_node(7, "SaveImage", ["%CheckpointLoaderSimple.ckpt_name%/%Subject.text%_%date:yy%"]),
+        ],
+        "definitions": {"subgraphs": subgraphs},
+        "extra": {"linearData": {"inputs": [["5", "text"]]}},
+    }
+    result, skipped = editor_graph.convert(workflow, this_install())
+    inner, outer = result["definitions"]["subgraphs"]
+    first, second = (str(each["id"]) for each in inner["nodes"] if each["type"] == "StagehandModelConfig")
+    assert outer["nodes"][0]["properties"]["proxyWidgets"] == [
+        *([first, "file"], ["-1", "width"], ["2", "positive"], ["6", "weight_dtype"], [second, "file"])
+    ]
+    assert result["nodes"][0]["properties"]["proxyWidgets"] == [["3", "2: positive"]]
+    assert result["nodes"][2]["widgets_values"] == [
+        "%CheckpointLoaderSimple.file%/%Subject.positive%_%date:yy%"
+    ]
+    assert result["extra"]["linearData"]["inputs"] == [["5", "positive"]]
+    assert [each.node_id for each in skipped] == ["4:3:6"]
+
+
+@CPU_ONLY
+@pytest.mark.parametrize("workflow", [[], {"nodes": [7]}, {"nodes": [{}]}, {"nodes": [], "links": [3]}])
+def test_a_damaged_workflow_gets_a_clear_error(comfy, workflow):
+    with pytest.raises(StagehandError, match="editor"):
+        editor_graph.convert(workflow, this_install())
