@@ -80,6 +80,23 @@ def models_dir():
     return MODELS_DIR
 
 
+@pytest.fixture(scope="session")
+def studio(request, tmp_path_factory, models_dir):
+    """A server as users meet it: two cards, the pack's own folder, and the examples' files."""
+    from example_files import write_stand_ins
+    from servers import serving
+
+    if torch.version.cuda is None:
+        pytest.skip("Virtual GPUs need a CUDA build of torch.")
+    folder = tmp_path_factory.mktemp("studio")
+    (folder / "custom_nodes").mkdir()
+    assert comfyui.import_from_pack("cli.main").main(["link", str(folder)]) == 0
+    write_stand_ins(folder / "models", models_dir)
+    with serving(request.config, folder, models_dir, machine="gpu") as server:
+        yield server
+    shutil.rmtree(folder / "models")
+
+
 @pytest.fixture
 def cards(request):
     """The virtual machine, or None in the CPU pass. Any stream race fails the test."""

@@ -9,9 +9,9 @@ from testbed.server import ComfyServer
 
 
 @contextlib.contextmanager
-def serving(config, folder, models_dir, *card_options):
+def serving(config, folder, models_dir, *card_options, machine=None):
     flags, launcher = ["--preview-method", "latent2rgb"], None
-    if config.option.machine == "cpu":
+    if (machine or config.option.machine) == "cpu":
         flags.append("--cpu")
     else:
         options = [*card_options, *["--dynamic-vram"] * config.option.dynamic_vram]
@@ -21,6 +21,19 @@ def serving(config, folder, models_dir, *card_options):
         assert ("DynamicVRAM support detected" in server.log) == ("--dynamic-vram" in (launcher or ()))
         yield server
     assert "STREAM RACE" not in server.log
+
+
+@contextlib.contextmanager
+def held_queue(server):
+    """What is queued meanwhile is validated, and never runs."""
+    holder = server.queue({"1": {"class_type": "TestbedWait", "inputs": {}}})
+    server.wait_for_event(holder, "executing")
+    try:
+        yield
+    finally:
+        server.post("/queue", {"clear": True})
+        server.post("/interrupt")
+        server.wait(holder)
 
 
 def with_digest(graph, *outputs):

@@ -119,23 +119,6 @@ def in_llama_cpps_names(shapes, architecture, blocks):
     return {new: name for name, new in names.items() if new}
 
 
-def write_header_only(path, architecture, shapes, describe=id):
-    """Matrices in Q8_0, as a sparse file."""
-    writer = gguf.GGUFWriter(path, architecture)
-    describe(writer)
-    for name, shape in shapes.items():
-        kind = Type.Q8_0 if len(shape) == 2 and shape[1] % 32 == 0 else Type.F32
-        size_bytes = int(np.prod(gguf.quant_shape_to_byte_shape(shape, kind)))
-        writer.add_tensor_info(name, shape, np.dtype(np.float32), size_bytes, kind)
-    total = sum(writer.ggml_pad(each.nbytes, 32) for each in writer.tensors[0].values())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    writer.close()
-    with path.open("r+b") as file:
-        file.truncate(path.stat().st_size + 32 + total)
-
-
 def encode(file, settings, clip_type, text="Rain on a tin roof, rain"):
     graph = Graph()
     if settings == STOCK:
@@ -191,7 +174,7 @@ def test_umt5_gets_its_tokenizer_from_the_header(comfy):
     path, original = comfy.scratch("text_encoders", "umt5.gguf"), []
     trained = hf_hub_download("google-t5/t5-base", "spiece.model")
     stored = {new: shapes[name] for new, name in names.items()}
-    write_header_only(
+    gguf_files.write_sparse_gguf(
         path, "t5encoder", stored, lambda writer: original.append(describe_vocabulary(writer, trained))
     )
 
@@ -218,7 +201,7 @@ def test_qwen_gets_every_weight_but_a_vision_towers(comfy, class_name, architect
     shapes = {name: shape for name, shape in shapes.items() if not name.startswith("visual.")}
     names = in_llama_cpps_names(shapes, gguf.MODEL_ARCH[architecture.upper()], 36)
     path = comfy.scratch("text_encoders", "qwen.gguf")
-    write_header_only(path, architecture, {new: shapes[name] for new, name in names.items()})
+    gguf_files.write_sparse_gguf(path, architecture, {new: shapes[name] for new, name in names.items()})
     assert (
         WeightFile(str(path), "qwen").header.entries.keys()
         == set(names.values())

@@ -13,7 +13,7 @@ VENV = CACHE / "venv"
 # What was last installed in full. It is absent during an install, so an interrupted one is taken up again.
 STAMP = VENV / "installed-requirements.txt"
 # Hundreds of MiB of example workflows that the server starts without.
-SKIPPED = re.compile(r"comfyui[-_]workflow[-_]templates", re.IGNORECASE)
+SKIPPED = re.compile(r"comfyui[-_]workflow[-_]templates(?![-_]json)", re.IGNORECASE)
 
 
 def program(name: str) -> Path:

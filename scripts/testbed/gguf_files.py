@@ -72,6 +72,26 @@ def write_gguf(
     finish(writer)
 
 
+def write_sparse_gguf(
+    path: Path, architecture: str, shapes: Shapes, describe: Callable[[gguf.GGUFWriter], object] = id
+) -> None:
+    """Matrices of zeros in Q8_0 that take no disk space, for planning."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    writer = gguf.GGUFWriter(path, architecture)
+    describe(writer)
+    for name, shape in shapes.items():
+        kind = _type("Q8_0" if len(shape) == 2 and shape[1] % 32 == 0 else "F32")
+        size_bytes = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
+        writer.add_tensor_info(name, shape, np.dtype(np.float32), size_bytes, kind)
+    total = sum(writer.ggml_pad(each.nbytes, 32) for each in writer.tensors[0].values())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    with path.open("r+b") as file:
+        file.truncate(path.stat().st_size + 32 + total)
+
+
 def finish(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

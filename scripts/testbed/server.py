@@ -42,7 +42,7 @@ __path__[:] = [{folder!r}]
 __file__ = _os.path.join(__path__[0], "__init__.py")
 with open(__file__, "rb") as _source:
     exec(compile(_source.read(), __file__, "exec"))
-if "WEB_DIRECTORY" in globals():
+if globals().get("WEB_DIRECTORY"):
     WEB_DIRECTORY = _os.path.join(__path__[0], WEB_DIRECTORY)
 """
 
@@ -100,7 +100,8 @@ class Run:
 class ComfyServer:
     """A context manager. `launcher` is what Python runs in place of ComfyUI's main.py, before the flags.
 
-    `model_folders` adds single folders by ComfyUI's name for their kind, ahead of `models_dir`.
+    `model_folders` adds single folders by ComfyUI's name for their kind, ahead of `models_dir`. A pack that
+    is in the base directory's custom_nodes already is left as it is.
     """
 
     def __init__(
@@ -208,8 +209,9 @@ class ComfyServer:
         """Fills the base directory, and returns the file that lists the model folders."""
         for name, folder in PACKS.items():
             shim = self.base_dir / "custom_nodes" / name / "__init__.py"
-            shim.parent.mkdir(parents=True, exist_ok=True)
-            shim.write_text(SHIM.format(folder=str(folder)), encoding="utf-8")
+            if not shim.exists():
+                shim.parent.mkdir(parents=True, exist_ok=True)
+                shim.write_text(SHIM.format(folder=str(folder)), encoding="utf-8")
         sections = {
             f"testbed_{index}": {kind: str(folder.absolute())}
             for index, (kind, folder) in enumerate(self._model_folders)

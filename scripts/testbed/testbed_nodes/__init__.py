@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -79,6 +80,27 @@ class TestbedSave:
         return {}
 
 
+class TestbedWait:
+    """Holds the queue until it is cancelled, so that what is queued behind it is validated but not run."""
+
+    __test__ = False
+    CATEGORY = "testbed"
+    FUNCTION = "wait"
+    RETURN_TYPES = ()
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {}}
+
+    def wait(self) -> None:
+        import comfy.model_management
+
+        while True:
+            comfy.model_management.throw_exception_if_processing_interrupted()
+            time.sleep(0.05)
+
+
 def psnr(found: torch.Tensor, expected: torch.Tensor) -> float:
     """In dB, for values from 0 to 1."""
     return float(-10 * (found.double() - expected.double()).square().mean().log10())
@@ -136,5 +158,6 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
 
 
 NODE_CLASS_MAPPINGS = {
-    each.__name__: each for each in (TestbedConditioning, TestbedLatent, TestbedSave, TestbedDigest)
+    each.__name__: each
+    for each in (TestbedConditioning, TestbedLatent, TestbedSave, TestbedWait, TestbedDigest)
 }

@@ -1,0 +1,43 @@
+"""Stand-ins under the names that the example workflows ask for. All but SD 1.5 are sparse, for planning."""
+
+import json
+import shutil
+
+import torch
+
+from testbed import architectures, families, gguf_files, models
+from testbed.comfyui import ROOT
+from testbed.random_weights import write_sparse
+
+SD15 = "v1-5-pruned-emaonly-fp16.safetensors"
+EXAMPLES = {path.stem: json.loads(path.read_bytes()) for path in sorted((ROOT / "workflows").glob("*.json"))}
+
+
+def write_stand_ins(folder, models_dir, flux_blocks=(1, 1), wan_size=(128, 256, 2)):
+    def write(name, shapes, dtype=torch.float16, **blobs):
+        write_sparse(folder / f"{name}.safetensors", models.in_dtype(shapes, dtype), blobs)
+
+    flux = architectures.flux(*flux_blocks, context=4096)
+    write("checkpoints/sd_xl_base_1.0", sdxl_checkpoint())
+    write("diffusion_models/flux1-schnell", flux, torch.bfloat16)
+    gguf_files.write_sparse_gguf(folder / "diffusion_models/flux1-schnell-Q4_K_S.gguf", "flux", flux)
+    write("text_encoders/t5xxl_fp16", architectures.t5("t5_config_xxl"))
+    write("text_encoders/clip_l", architectures.clip_l())
+    write("vae/ae", architectures.image_vae(16, quant_convs=False), torch.float32)
+    for noise in ("high", "low"):
+        name = f"diffusion_models/wan2.2_t2v_{noise}_noise_14B_fp8_scaled"
+        write(name, architectures.wan(*wan_size), torch.float8_e4m3fn)
+    umt5, tokenizer = architectures.t5("umt5_config_xxl"), models.small_tokenizer()
+    write("text_encoders/umt5_xxl_fp8_e4m3fn_scaled", umt5, torch.float8_e4m3fn, spiece_model=tokenizer)
+    write("vae/wan_2.1_vae", architectures.wan_vae(8), torch.bfloat16)
+    shutil.copy(models.model_path(models_dir, models.SD15), folder / "checkpoints" / SD15)
+
+
+def sdxl_checkpoint():
+    parts = {
+        "model.diffusion_model.": families.shapes_of(families.FAMILIES["SDXL"]),
+        "conditioner.embedders.0.transformer.": architectures.clip_l(),
+        "conditioner.embedders.1.model.transformer.": architectures.clip_g(),
+        "first_stage_model.": architectures.image_vae(4, quant_convs=True),
+    }
+    return {prefix + name: shape for prefix, shapes in parts.items() for name, shape in shapes.items()}

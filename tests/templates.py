@@ -1,0 +1,55 @@
+"""ComfyUI's official workflows, from their installed package."""
+
+import json
+from functools import cache
+from importlib.resources import files
+
+DIFFUSION_LOADERS = {"UNETLoader", "CheckpointLoaderSimple", "ImageOnlyCheckpointLoader"}
+
+
+def graphs_of(workflow):
+    return [workflow, *workflow.get("definitions", {}).get("subgraphs", ())]
+
+
+def nodes_of(workflow):
+    return [node for graph in graphs_of(workflow) for node in graph["nodes"]]
+
+
+@cache
+def local_templates():
+    """By name, those that load a diffusion model."""
+    paths = sorted((files("comfyui_workflow_templates_json") / "templates").iterdir(), key=str)
+    found = {path.name: json.loads(path.read_bytes()) for path in paths if path.name.endswith(".json")}
+    workflows = {name: each for name, each in found.items() if isinstance(each, dict) and "nodes" in each}
+    return {
+        name.removesuffix(".json"): each
+        for name, each in workflows.items()
+        if any(node["type"] in DIFFUSION_LOADERS for node in nodes_of(each))
+    }
+
+
+def unnumbered(prompt, kept_ids):
+    """The nodes with those ids. The others, whose ids are arbitrary, are spelt out in each link."""
+
+    def spelt(node_id):
+        inputs = {
+            name: value(each)
+            for name, each in prompt[node_id]["inputs"].items()
+            if DEFAULTS.get(name, ...) != each
+        }
+        return prompt[node_id]["class_type"], inputs
+
+    def value(given):
+        is_added = isinstance(given, list) and len(given) == 2 and given[0] in prompt.keys() - kept_ids
+        return (spelt(given[0]), given[1]) if is_added else given
+
+    # Which role's Loader takes a checkpoint's id depends on the links that the format shows.
+    kept_ids = {each for each in kept_ids if prompt[each]["class_type"] != "StagehandLoader"}
+    return {each: spelt(each) for each in kept_ids}
+
+
+# Optional inputs, which the editor sends and API graphs may leave out.
+DEFAULTS = {
+    "label": "", "negative": "", "tiling": "auto", "device": "auto", "tile_size": 0, "overlap": 64,
+    "temporal_size": 64, "temporal_overlap": 8,
+}  # fmt: skip

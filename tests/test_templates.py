@@ -1,0 +1,110 @@
+"""ComfyUI's official workflows and Stagehand's examples, on a real server."""
+
+import json
+import random
+import re
+from collections import Counter
+from urllib.parse import quote
+
+import pytest
+from comfy_cli.workflow_to_api import convert_ui_to_api
+
+from comfyui_stagehand.placement.conversion.layout import box_of
+from example_files import EXAMPLES
+from plans import codes
+from servers import held_queue
+from templates import graphs_of, local_templates, nodes_of, unnumbered
+
+pytestmark = pytest.mark.cpu_only
+
+STOCK_LOADER = re.compile(r".*CheckpointLoader.*|UNETLoader|.*CLIPLoader|.*VAELoader|LTXAVTextEncoderLoader")
+
+
+@pytest.fixture(scope="module")
+def to_api(studio):
+    described = studio.get("/object_info")
+
+    def convert(workflow):
+        random.seed(0)  # for {this|that} in prompts
+        return convert_ui_to_api(workflow, described)
+
+    return convert
+
+
+@pytest.fixture(scope="module")
+def conversions(studio):
+    templates = local_templates().items()
+    return {name: studio.post("/stagehand/convert", {"workflow": each}) for name, each in templates}
+
+
+def test_every_template_converts_alike_in_both_formats_and_is_analyzed(studio, to_api, conversions):
+    free_of_stock, found, logged = 0, Counter(), len(studio.log)
+    for name, workflow in local_templates().items():
+        stock = to_api(workflow)
+        prompt, skipped = studio.post("/stagehand/convert", {"prompt": stock}).values()
+        left = {key for key, node in prompt.items() if STOCK_LOADER.fullmatch(node["class_type"])}
+        assert left <= {each["node_id"] for each in skipped}, name
+        drawn = conversions[name]["workflow"]
+        # The editor's format also shows which settings a subgraph offers, and so may leave more.
+        if {each["node_id"] for each in conversions[name]["skipped"]} & stock.keys() <= {
+            e["node_id"] for e in skipped
+        }:
+            assert unnumbered(to_api(drawn), stock.keys()) == unnumbered(prompt, stock.keys()), name
+            found["compared"] += 1
+        free_of_stock += not left and not any(
+            STOCK_LOADER.fullmatch(node["type"]) for node in nodes_of(drawn)
+        )
+        plan = studio.post("/stagehand/analyze", {"prompt": prompt})["placement_plan"]
+        found.update(set(codes(plan["blockers"])))
+    print(f"{free_of_stock} of {len(conversions)} have no stock loader left.", found)
+    assert len(conversions) == 248 and free_of_stock >= 170 and found["compared"] >= 240
+    assert found["missing_file"] >= 170 and "Traceback" not in studio.log[logged:]
+
+
+def test_conversion_keeps_each_templates_layout_links_and_downloads(conversions):
+    for name, workflow in local_templates().items():
+        result = conversions[name]["workflow"]
+        assert downloads(result) == downloads(workflow), name
+        for old, new in zip(graphs_of(workflow), graphs_of(result), strict=True):
+            assert new.get("groups") == old.get("groups")
+            assert link_ids(old) <= link_ids(new), name
+            looks = [
+                [[node.get(key) for key in ("pos", "title", "mode")] for node in each["nodes"]]
+                for each in (old, new)
+            ]
+            assert looks[1][: len(looks[0])] == looks[0], name
+            for added in new["nodes"][len(old["nodes"]) :]:
+                others = (box_of(each) for each in new["nodes"] if each is not added)
+                assert not any(box_of(added).touches(each, gap=0) for each in others), name
+
+
+def link_ids(graph):
+    return {link["id"] if isinstance(link, dict) else link[0] for link in graph["links"]}
+
+
+def downloads(workflow):
+    return {model["url"] for node in nodes_of(workflow) for model in node["properties"].get("models") or ()}
+
+
+def test_the_examples_are_in_the_template_browser(studio):
+    listed = studio.get("/workflow_templates")["comfyui-stagehand"]
+    assert sorted(listed) == sorted(EXAMPLES) and len(listed) == 7
+    for name, workflow in EXAMPLES.items():
+        address = f"/api/workflow_templates/comfyui-stagehand/{quote(name)}"
+        assert studio.get(f"{address}.json") == workflow and studio.get(f"{address}.jpg")[:2] == b"\xff\xd8"
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_validates_and_says_where_its_models_are(studio, to_api, name):
+    workflow = EXAMPLES[name]
+    assert not re.search("GPU-|[0-9a-f]{8}-[0-9a-f]{4}", json.dumps(workflow))
+    for node in (each for each in workflow["nodes"] if each["type"] == "StagehandModelConfig"):
+        (model,) = node["properties"]["models"]
+        assert model["name"] == node["widgets_values"][0] and model["url"].endswith(f"/{model['name']}")
+        assert (studio.base_dir / "models" / model["directory"] / model["name"]).is_file()
+    prompt = to_api(workflow)
+    plan = studio.post("/stagehand/analyze", {"prompt": prompt})["placement_plan"]
+    assert plan["blockers"] == [] and plan["summary"]["staged"]
+    assert {stage["estimate"] for stage in plan["stages"]} == {"traced"}
+    with held_queue(studio):
+        assert studio.post("/prompt", {"prompt": prompt})["node_errors"] == {}

@@ -1,0 +1,43 @@
+// An invalid plan, shown on the canvas whether or not the panel is open.
+import { app } from '../../scripts/app.js'
+import { foreignCards } from './cards.js'
+import { button, element } from './dom.js'
+import { goTo, isOurs, nodeAt } from './graph.js'
+import { state, subscribe } from './state.js'
+
+const banner = element('div', { className: 'stagehand-banner', role: 'alert' })
+const badge = () => new window.LGraphBadge({ text: 'cannot run', fgColor: '#fff', bgColor: '#b3261e' })
+let marked = []
+
+export function showAlerts(openPanel) {
+  subscribe((changes) => {
+    if (!('plan' in changes || 'isPanelOpen' in changes)) return
+    // Stagehand refuses no run that has none of its nodes.
+    const isOurRun = Object.values(state.prompt ?? {}).some((node) => isOurs(node.class_type))
+    const blockers = isOurRun ? state.plan.blockers : []
+    mark(blockers)
+    if (!blockers.length) return banner.remove()
+    const [{ message, node_id }, ...others] = blockers
+    banner.replaceChildren(
+      element('strong', {}, 'This run will be refused.'),
+      element('span', {}, message, others.length && ` (${others.length} more)`),
+      ...[
+        node_id != null && button('Go to node', () => goTo(node_id)),
+        !state.isPanelOpen && button(foreignCards().size ? 'Remap cards' : 'Show plan', openPanel)
+      ].filter(Boolean)
+    )
+    document.body.append(banner)
+  })
+}
+
+/** Each blocker's node, and the subgraph nodes around it. */
+function mark(blockers) {
+  for (const node of marked.filter((each) => each.badges.includes(badge))) {
+    node.badges.splice(node.badges.indexOf(badge), 1)
+  }
+  const paths = blockers.map((each) => String(each.node_id).split(':'))
+  const nodes = paths.flatMap((path) => path.map((_, depth) => nodeAt(path.slice(0, depth + 1).join(':'))))
+  marked = [...new Set(nodes)].filter((node) => node?.badges)
+  for (const node of marked) node.badges.push(badge)
+  app.canvas?.setDirty(true, true)
+}

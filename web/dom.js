@@ -1,0 +1,28 @@
+// Every name from a file, a workflow or a driver reaches the page through `element`, as text.
+
+export function element(tag, { className, style, data, on, ...properties } = {}, ...children) {
+  const node = Object.assign(document.createElement(tag), properties)
+  if (className) node.className = className
+  Object.assign(node.style, style)
+  Object.assign(node.dataset, data)
+  for (const [type, listener] of Object.entries(on ?? {})) node.addEventListener(type, listener)
+  node.append(...children.flat(Infinity).filter(Boolean))
+  return node
+}
+
+export function button(text, click, properties = {}) {
+  return element('button', { type: 'button', ...properties, on: { click } }, text)
+}
+
+export function select(label, options, value, change) {
+  const choices = options.map(([key, text]) => element('option', { value: key, selected: key === value }, text))
+  return element('select', { ariaLabel: label, on: { change: (event) => change(event.target.value) } }, choices)
+}
+
+export function sizeText(mb) {
+  return mb >= 1024 ? `${(mb / 1024).toFixed(1)} GiB` : `${Math.round(mb)} MiB`
+}
+
+export function count(number, noun) {
+  return `${number} ${noun}${number === 1 ? '' : 's'}`
+}

@@ -1,0 +1,115 @@
+// What the panel, the banner and the nodes show, kept up to date with the graph and the server.
+import { allNodes, currentPrompt, isOurs } from './graph.js'
+import { server } from './server.js'
+import { describedMachine } from './what_if.js'
+
+const SETTLE_MS = 300
+
+export const state = {
+  machine: null,
+  prompt: null, // the graph that the plans are for
+  plan: null, // on this machine
+  whatIf: null, // the user's choice of hardware
+  imagined: null, // the machine and plan for that choice
+  run: null, // the last run's prompt and report
+  skipped: [], // what the last conversion left
+  error: null,
+  isPlanning: false,
+  isWaiting: false, // for the user to ask for a plan
+  isPanelOpen: false
+}
+
+const listeners = []
+let timer = null
+let wanted = null
+
+export function subscribe(listener) {
+  listeners.push(listener)
+}
+
+export function update(changes) {
+  Object.assign(state, changes)
+  for (const listener of listeners) listener(changes)
+}
+
+export function usesStagehand() {
+  return allNodes().some((node) => isOurs(node.comfyClass))
+}
+
+export async function readMachine() {
+  update({ machine: await server.machine() })
+}
+
+export function planSoon(options) {
+  wanted = { ...wanted, ...options }
+  clearTimeout(timer)
+  timer = setTimeout(planWhileWanted, SETTLE_MS)
+}
+
+/** One request at a time: the server analyzes in turn, and Run waits in the same line. */
+async function planWhileWanted() {
+  if (state.isPlanning) return
+  while (wanted) {
+    const options = wanted
+    wanted = null
+    try {
+      await plan(options)
+    } catch (error) {
+      update({ prompt: null, plan: null, imagined: null, error: error.message, isPlanning: !!wanted })
+    }
+  }
+  update({ isPlanning: false })
+}
+
+async function plan({ again, byRequest }) {
+  state.isPlanning = true
+  const isWaiting = !byRequest && uploadsWhenRead()
+  if (isWaiting || !(state.isPanelOpen || usesStagehand())) {
+    return update({ prompt: null, plan: null, imagined: null, error: null, isWaiting })
+  }
+  const prompt = await currentPrompt()
+  if (!again && sameRun(prompt, state.prompt)) return
+  update({ isWaiting })
+  await readMachine()
+  const machine = state.whatIf && describedMachine(state.whatIf, state.machine)
+  const live = await server.plan(prompt)
+  const imagined = machine && { machine, plan: await server.plan(prompt, machine) }
+  if (!wanted) update({ prompt, plan: live, imagined, error: null })
+  else wanted = { again, byRequest, ...wanted }
+}
+
+/** A webcam, painter or 3D node uploads its picture each time that the graph is turned into a prompt. */
+function uploadsWhenRead() {
+  const widgets = allNodes().flatMap((node) => node.widgets ?? [])
+  return widgets.some((widget) => widget.serializeValue?.constructor.name === 'AsyncFunction')
+}
+
+/** Seeds and titles change no plan. */
+export function sameRun(first, second) {
+  const text = (prompt) =>
+    Object.entries(prompt ?? {})
+      .map(([id, { class_type, inputs }]) => {
+        const settings = Object.entries(inputs).filter(([name]) => !/^(noise_)?seed$/.test(name))
+        return JSON.stringify([id, class_type, settings.sort()])
+      })
+      .sort()
+      .join()
+  return !!first && !!second && text(first) === text(second)
+}
+
+export async function noteRun(id) {
+  if (!usesStagehand()) return
+  // A run that came whole from the cache has no report, and the one before it still holds.
+  const report = await server.report(id).catch(() => null)
+  if (report) update({ run: { report, prompt: await promptOf(id) } })
+}
+
+/** The history gets a run a moment after its last event. */
+async function promptOf(id) {
+  for (let tries = 0; tries < 10; tries++) {
+    const prompt = await server.promptOf(id).catch(() => null)
+    if (prompt) return prompt
+    await new Promise((done) => setTimeout(done, SETTLE_MS))
+  }
+  return {}
+}
