@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import json
 import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..placement.errors import StagehandError
 from ..placement.policy import DEFAULT_RESERVE_MB, Mode, Policy
 from ..placement.units import size_text
+from . import options as shared
+from .client import connect
+from .inputs import read_machine
+from .output import say, say_json
 
 if TYPE_CHECKING:
     from ..placement.devices.machine import Machine
@@ -18,14 +20,12 @@ if TYPE_CHECKING:
 
 
 def add_to(commands: Any) -> None:
-    purpose = "the device_map, max_memory and visible cards for a Transformers model"
-    parser = commands.add_parser(
-        "device-map", help=purpose, description=f"Gives {purpose}. Reads no weights."
-    )
-    add = parser.add_argument
-    add("folder", type=Path, help="a downloaded model, with its config.json")
-    add("--machine", type=Path, metavar="FILE", help="plan for this machine file, not for this machine")
-    add("--json", action="store_true", help="print JSON")
+    purpose = "give the device_map, max_memory and visible cards for a Transformers model"
+    parser = shared.add_command(commands, "device-map", purpose, run)
+    parser.add_argument("folder", type=Path, help="a downloaded model, with its config.json")
+    parser.add_argument("--server", metavar="URL", help="plan for this ComfyUI's machine, not for this one")
+    shared.add_machine(parser)
+    shared.add_json(parser)
     add = parser.add_argument_group("policy", "as on the Policy node").add_argument
     add("--mode", default=Mode.AUTO.value, type=str.lower, choices=[mode.value for mode in Mode])
     add("--primary-device", default="main", metavar="DEVICE", help="main, cpu or the start of a UUID")
@@ -35,10 +35,9 @@ def add_to(commands: Any) -> None:
     add("--allow-cpu", action="store_true", help="let what the cards cannot hold stay in RAM")
     add("--cpu-memory-mb", type=int, default=0, metavar="MIB", help="the RAM that --allow-cpu may take")
     add("--override", action="append", default=[], metavar="MODULE=DEVICE", help="may be repeated")
-    parser.set_defaults(run=run)
 
 
-def run(options: argparse.Namespace) -> int:
+async def run(options: argparse.Namespace) -> int:
     from ..placement.language.device_map import plan_device_map
 
     # It would warn of each card that is only described.
@@ -53,21 +52,23 @@ def run(options: argparse.Namespace) -> int:
         options.cpu_memory_mb,
         "\n".join(options.override),
     )
-    found = plan_device_map(options.folder, policy, options.machine and _read_machine(options.machine))
-    print(json.dumps(found.to_json(), indent=2) if options.json else _readable(found))
+    found = plan_device_map(options.folder, policy, await _machine(options))
+    if options.json:
+        say_json(found.to_json())
+    else:
+        say(_readable(found))
     return 0 if found.valid else 1
 
 
-def _read_machine(path: Path) -> Machine:
+async def _machine(options: argparse.Namespace) -> Machine | None:
     from ..placement.devices import machine_json
 
-    try:
-        # As bytes, so that the UTF-16 and byte order marks of Windows shells are understood.
-        return machine_json.from_json(json.loads(path.read_bytes()))
-    except (OSError, ValueError, RecursionError) as error:
-        raise StagehandError(
-            f"{path} cannot be read as JSON ({error}). Give a file saved from GET /stagehand/devices."
-        ) from None
+    if options.machine:
+        return machine_json.from_json(read_machine(options.machine))
+    if not options.server:
+        return None
+    async with connect(options.server) as client:
+        return machine_json.from_json(await client.ask("/stagehand/devices"))
 
 
 def _readable(found: DeviceMap) -> str:

@@ -1,20 +1,28 @@
-"""The `stagehand` command. It exits with 0 for a valid plan, 1 for a blocked one and 2 for bad input."""
+"""The `stagehand` command. It exits with 0 for success, 1 for a blocked or failed run and 2 for bad input."""
 
 import argparse
+import asyncio
 import sys
 from collections.abc import Sequence
 
 from ..placement.errors import StagehandError
-from . import device_map
+from . import analyze, convert, device_map, devices, link, run
+from .output import say
+
+_INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="stagehand", description="Plans where a model's weights go.")
-    device_map.add_to(parser.add_subparsers(required=True, metavar="command"))
+    commands = parser.add_subparsers(required=True, metavar="command")
+    for command in (devices, analyze, convert, run, device_map, link):
+        command.add_to(commands)
     options = parser.parse_args(arguments)
     try:
-        status: int = options.run(options)
+        status: int = asyncio.run(options.run(options))
     except StagehandError as error:
-        print(f"stagehand: {error}", file=sys.stderr)
+        say(f"stagehand: {error}", sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return _INTERRUPTED
     return status

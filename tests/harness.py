@@ -142,7 +142,7 @@ class Comfy:
             folder_paths.add_model_folder_path(folder, str(models_dir / folder))
         self._loop = asyncio.new_event_loop()
         self._server = server.PromptServer(self._loop)
-        self._loop.run_until_complete(nodes.init_extra_nodes(init_custom_nodes=False, init_api_nodes=False))
+        self.wait_for(nodes.init_extra_nodes(init_custom_nodes=False, init_api_nodes=False))
         self.attributes_before_import = attributes()
         self._register_pack()
         self.attributes_after_import = attributes()
@@ -157,9 +157,12 @@ class Comfy:
         spec = importlib.util.spec_from_file_location(PACK, ROOT / "__init__.py")
         sys.modules[PACK] = pack = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(pack)
-        extension = self._loop.run_until_complete(pack.comfy_entrypoint())
-        for node in self._loop.run_until_complete(extension.get_node_list()):
+        extension = self.wait_for(pack.comfy_entrypoint())
+        for node in self.wait_for(extension.get_node_list()):
             nodes.NODE_CLASS_MAPPINGS[node.GET_SCHEMA().node_id] = node
+
+    def wait_for(self, coroutine):
+        return self._loop.run_until_complete(coroutine)
 
     def scratch(self, folder, name):
         """A path in a model folder, for a file that is deleted after the test."""
@@ -175,7 +178,7 @@ class Comfy:
             call(graph, link, lambda value, index=index: values.update({index: value}), "TestOutput")
         self.prompt_id = prompt_id = str(uuid.uuid4())
         self._server.trigger_on_prompt({"prompt": graph.prompt})
-        valid, error, outputs, node_errors = self._loop.run_until_complete(
+        valid, error, outputs, node_errors = self.wait_for(
             execution.validate_prompt(prompt_id, graph.prompt, None)
         )
         if not valid or node_errors:
@@ -188,7 +191,7 @@ class Comfy:
                 self._executor.execute(graph.prompt, prompt_id, {}, outputs)
         finally:
             queue.task_done(item, {}, None)
-        self._loop.run_until_complete(asyncio.sleep(0))
+        self.wait_for(asyncio.sleep(0))
         while not self._server.messages.empty():
             self._server.messages.get_nowait()
         for event, data in self._executor.status_messages:
