@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import comfy.hooks
 import torch
-from comfy.model_patcher import ModelPatcher
+from comfy.model_patcher import ModelPatcher, get_key_weight
 
-from ..runtime.slot import Merge, Slot
+from ..runtime.slot import Merge, Patch, Slot
+from . import low_rank
 
 
 class _Backup(NamedTuple):
@@ -21,18 +22,24 @@ class _Backup(NamedTuple):
     inplace_update: bool
 
 
-def patch_merge(patcher: ModelPatcher, key: str) -> Merge:
+def patch_of(patcher: ModelPatcher, key: str) -> Patch:
     owner = weakref.ref(patcher)  # the model must not keep its patcher alive
+    is_converted = any(get_key_weight(patcher.model, key)[1:])  # by a quantised layer's own functions
+    terms = [] if is_converted else low_rank.terms_of(patcher.patches[key])
 
-    def merge(slot: Slot, weight: torch.Tensor) -> torch.Tensor:
+    def merge(slot: Slot, weight: torch.Tensor, may_overwrite: bool) -> torch.Tensor:
         if (patcher := owner()) is None:
             return weight
-        with _in_place_of(slot, weight, patcher.backup, key), _arriving_on(slot.device) as device:
-            ModelPatcher.patch_weight_to_device(patcher, key, device_to=device)
-            merged: torch.Tensor = slot.table[slot.name]
-            return merged
+        return low_rank.merged(weight, terms, may_overwrite, lambda: _merged(patcher, key, slot, weight))
 
-    return merge
+    return Patch(patcher.patches_uuid, merge)
+
+
+def _merged(patcher: ModelPatcher, key: str, slot: Slot, weight: torch.Tensor) -> torch.Tensor:
+    with _in_place_of(slot, weight, patcher.backup, key), _arriving_on(slot.device) as device:
+        ModelPatcher.patch_weight_to_device(patcher, key, device_to=device)
+        merged: torch.Tensor = slot.table[slot.name]
+        return merged
 
 
 def hook_merge(patcher: ModelPatcher, key: str, hooks: Any, patches: dict[str, Any]) -> Merge:

@@ -239,7 +239,7 @@ class StagedPatcher(ModelPatcher):
             residency.set_overlays(overlays)
 
     def _patch_for(self, key: str) -> Patch | None:
-        return Patch(self.patches_uuid, merging.patch_merge(self, key)) if key in self.patches else None
+        return merging.patch_of(self, key) if key in self.patches else None
 
     def _slots(self) -> dict[str, Slot]:
         """The managed slots, by their keys in the model as it is now patched."""

@@ -71,6 +71,12 @@ def allocate(size_bytes: int, pinner: Pinner | None = None) -> torch.Tensor:
     return buffer
 
 
+def empty_like(like: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """In torch's own memory, page faults would take longer than filling it."""
+    dtype = dtype or like.dtype
+    return allocate(like.numel() * dtype.itemsize).view(dtype).view(like.shape)
+
+
 def _map(size_bytes: int) -> _Mapping | None:
     try:
         if sys.platform == "win32":

@@ -133,6 +133,8 @@ class Residency:
     def end_run(self) -> None:
         self.running = False
         self.unbind()
+        for file in self.files:
+            file.end_run()
 
     def offload(self, refill: bool = True, avoid: Container[torch.device] = ()) -> None:
         """Go to the offload stage, as far as that works: it is a wish, and must not cost a finished result.

@@ -14,7 +14,7 @@ from ..devices.machine import CPU
 from ..weights.placeholder import Cell, Placeholder
 from ..weights.source import Held, Source, Unpacked, cast, uncast
 from ..weights.unpacking import unpack
-from .host_memory import Pinner, allocate
+from .host_memory import Pinner, allocate, empty_like
 from .transfer import copy_to
 
 Merge = Callable[["Slot", torch.Tensor], torch.Tensor]
@@ -23,7 +23,7 @@ Merge = Callable[["Slot", torch.Tensor], torch.Tensor]
 @dataclass(frozen=True)
 class Patch:
     token: Hashable  # equal tokens merge to equal weights
-    merge: Merge
+    merge: Callable[[Slot, torch.Tensor, bool], torch.Tensor]  # told whether it may overwrite the weight
 
 
 def leaves(tensor: Any) -> list[Any]:
@@ -55,7 +55,9 @@ class Weight(Cell):
             # In torch's own memory, page faults would take longer than the unpacking.
             held = reduce(torch.Tensor.to, others, unpack(held, self.packing, first, allocate))
             return held.view(-1, *self.source.shape[1:])
-        return held if held.dtype == self.source.dtype else held.to(self.source.dtype)
+        if held.dtype == self.source.dtype:
+            return held
+        return empty_like(held, self.source.dtype).copy_(held) if held.is_cpu else held.to(self.source.dtype)
 
     def write(self, source: Source) -> None:
         self.source, self.held, self.packing = source, source, None
@@ -209,13 +211,12 @@ class Slot:
         return self._stand_in([Cell(weight.source) for weight in self.weights], CPU)
 
     def _patched(self, fetched: Sequence[torch.Tensor] | None) -> torch.Tensor:
-        held = (
-            fetched or self.copies.get(self.device) or [copy_to(each, self.device) for each in self.sources()]
-        )
+        kept = self.copies.get(self.device)
+        held = fetched or kept or [copy_to(each, self.device) for each in self.sources()]
         value = self._assemble(
             [self._widened(h.to(self.device), w) for h, w in zip(held, self.weights, strict=True)]
         )
-        return self.patch.merge(self, value) if self.patch else value
+        return self.patch.merge(self, value, held is not kept) if self.patch else value
 
     def _widened(self, held: torch.Tensor, weight: Weight) -> torch.Tensor:
         value = weight.widened(held)

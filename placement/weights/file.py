@@ -18,6 +18,7 @@ from ..recent import Recent
 from . import gguf_header, pickle_header, safetensors_header
 from .header import BadHeader, Header, TensorEntry
 from .members import TINY_VAES, Member, members_of, tiny_vae_name
+from .reading import read_range
 
 _READERS = {
     **dict.fromkeys((".safetensors", ".sft"), safetensors_header.read_header),
@@ -56,6 +57,7 @@ class WeightFile:
         self._identities: dict[Member, Identity] = {}
         self._members: dict[str, Member] = {}  # by tensor
         self._loaded: dict[Member, dict[str, torch.Tensor]] = {}
+        self._read_in_run: set[tuple[str, int]] = set()
         self.header = self._joined_header()
         self.identity = tuple(self._identities.values())
         self.size_bytes = sum(each.size_bytes for each in self.identity)
@@ -66,15 +68,18 @@ class WeightFile:
 
     def read_into(self, tensor: str, buffer: memoryview, offset: int) -> None:
         """From the file that has that tensor."""
-        done = 0
         with self._unchanged(self._members[tensor]) as stream:
-            stream.seek(offset)
-            while done < len(buffer) and (count := stream.readinto(buffer[done:])):  # type: ignore[attr-defined]
-                done += count
+            done = read_range(stream, buffer, offset, is_repeat=(tensor, offset) in self._read_in_run)
         if done < len(buffer):
             raise self._changed()
         with self._lock:
             self.bytes_read += done
+            self._read_in_run.add((tensor, offset))
+
+    def end_run(self) -> None:
+        """The next run's first reads go through the file cache again, which may have room by then."""
+        with self._lock:
+            self._read_in_run.clear()
 
     def loaded(self, tensor: str) -> torch.Tensor:
         """For a tensor that has no offset."""

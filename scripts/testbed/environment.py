@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from .comfyui import CACHE, ROOT, SetupError, locate
@@ -20,21 +21,21 @@ def program(name: str) -> Path:
     return VENV / "Scripts" / f"{name}.exe" if os.name == "nt" else VENV / "bin" / name
 
 
-def prepare() -> None:
+def prepare(*more_requirements: Path) -> None:
     """Makes the environment ready, at once if nothing changed. Exits with a message if it cannot."""
     try:
         if os.environ.get("COMFYUI_PATH"):
             # Checked before anything slow, and made absolute for programs that run in other folders.
             os.environ["COMFYUI_PATH"] = str(locate())
         _create()
-        _install(_requirements(locate(program("python"))))
+        _install(_requirements(locate(program("python")), more_requirements))
     except SetupError as error:
         sys.exit(f"error: {error}")
 
 
-def enter() -> None:
+def enter(*more_requirements: Path) -> None:
     """Returns only inside the environment: elsewhere the running script starts again in it."""
-    prepare()
+    prepare(*more_requirements)
     if Path(sys.prefix).resolve() == VENV.resolve():
         # Unwinding ends the script's server and deletes its big files; the default action would leave both.
         signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
@@ -56,14 +57,16 @@ def _create() -> None:
         )
 
 
-def _requirements(comfyui: Path) -> str:
-    files = (comfyui / "requirements.txt", ROOT / "requirements.txt", ROOT / "requirements-dev.txt")
+def _requirements(comfyui: Path, more: Sequence[Path]) -> str:
+    files = (comfyui / "requirements.txt", ROOT / "requirements.txt", ROOT / "requirements-dev.txt", *more)
     lines = (line.strip() for file in files for line in file.read_text(encoding="utf-8").splitlines())
     return "".join(f"{line}\n" for line in lines if line and line[0] != "#" and not SKIPPED.match(line))
 
 
 def _install(requirements: str) -> None:
-    if STAMP.is_file() and STAMP.read_text(encoding="utf-8") == requirements:
+    if STAMP.is_file() and set(requirements.splitlines()) <= set(
+        STAMP.read_text(encoding="utf-8").splitlines()
+    ):
         return
     print(f"Installing requirements into {VENV}. The first time takes minutes and several GiB.", flush=True)
     STAMP.unlink(missing_ok=True)

@@ -30,6 +30,7 @@ class Measurement:
     exact: bool
     stages: dict[str, Cost]
     whole: Cost
+    queued_s: float  # from the request to the end of the run, planning included
     digest: dict[str, Any]
     picture: Path | None
     plan: Any
@@ -56,7 +57,9 @@ def measure(
         idle_bytes = server.memory.resident_bytes()
         idle_mapped_bytes = server.memory.mapped_bytes()
         analysis = server.post("/stagehand/analyze", {"prompt": workflow.prompt}) if plan else {}
+        start = time.perf_counter()
         run = server.run(workflow.prompt, timeout=math.inf)
+        queued_s = time.perf_counter() - start
         time.sleep(SETTLE_SECONDS)
         baseline = baseline_at(server.memory.mapped_bytes())
         whole = Cost(run.peak_bytes - baseline, server.memory.resident_bytes() - baseline, run.seconds)
@@ -80,6 +83,7 @@ def measure(
         server.memory.exact,
         stages,
         whole,
+        queued_s,
         run.digest(workflow.digest),
         picture,
         analysis.get("placement_plan"),

@@ -153,9 +153,8 @@ def _write_flux_lora(path: Path) -> None:
     write_lora(path, _prefixed("diffusion_model.", layers), seed=21)
 
 
-def _write_wan_lora(path: Path) -> None:
-    layers = _linear_layers(architectures.wan(*_SMALL_WAN), "blocks.")
-    write_lora(path, _prefixed("diffusion_model.", layers), seed=22)
+def write_wan_lora(path: Path, shapes: Shapes, rank: int = 4) -> None:
+    write_lora(path, _prefixed("diffusion_model.", _linear_layers(shapes, "blocks.")), rank, seed=22)
 
 
 _SMALL_MODELS: dict[str, tuple[str, Callable[[Path], None]]] = {
@@ -171,7 +170,7 @@ _SMALL_MODELS: dict[str, tuple[str, Callable[[Path], None]]] = {
     WAN_VAE: ("vae", partial(write_wan_vae, seed=10)),
     SD15_LORA: ("loras", _write_sd15_lora),
     FLUX_LORA: ("loras", _write_flux_lora),
-    WAN_LORA: ("loras", _write_wan_lora),
+    WAN_LORA: ("loras", lambda path: write_wan_lora(path, architectures.wan(*_SMALL_WAN))),
     SD15_CONTROL: ("controlnet", partial(write_sd15_control, seed=11)),
 }
 

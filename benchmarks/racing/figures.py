@@ -1,0 +1,61 @@
+"""Tables and the plot."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+from testbed.memory import MIB
+
+from .entrant import Result
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """Of step times, each to the baseline's in the same round."""
+
+    result: Result
+    baseline: Result
+    cache: str
+
+    @property
+    def values(self) -> list[float]:
+        pairs = zip(self.result.seconds[self.cache], self.baseline.seconds["warm"], strict=True)
+        return [own / base for own, base in pairs]
+
+    @property
+    def median(self) -> float:
+        return median(self.values)
+
+
+def print_memory(results: Mapping[str, Result]) -> None:
+    print(f"\n{'':34}{'first step, s':>14}{'peak MiB':>10}{'private':>9}{'card':>7}")
+    for name, each in results.items():
+        sizes = f"{each.peak_bytes / MIB:10,.0f}{each.private_bytes / MIB:9,.0f}{each.card_bytes / MIB:7,.0f}"
+        print(f"{name:34}{each.first_step_s:14.1f}{sizes}")
+
+
+def print_steps(ratios: Mapping[str, Ratio]) -> None:
+    print(f"\n{'':34}{'median':>8}{'range':>15}{'step, s':>9}{'baseline':>10}{'MiB from the drive':>20}")
+    for name, ratio in ratios.items():
+        spread = f"{min(ratio.values):.2f} to {max(ratio.values):.2f}"
+        seconds = (
+            f"{median(ratio.result.seconds[ratio.cache]):9.2f}{median(ratio.baseline.seconds['warm']):10.2f}"
+        )
+        read = median(ratio.result.disk_bytes[ratio.cache]) / MIB
+        print(f"{name:34}{ratio.median:7.2f}x{spread:>15}{seconds}{read:20,.0f}", flush=True)
+
+
+def plot_budgets(ratios: Mapping[float, Ratio], size_gb: float, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 3), layout="constrained")
+    axes = figure.subplots()
+    axes.plot([*ratios, size_gb], [*(each.median for each in ratios.values()), 1], "o-", label="median")
+    rounds = [(budget, value) for budget, each in ratios.items() for value in each.values]
+    axes.scatter([x for x, _ in rounds], [y for _, y in rounds], s=12, color="grey", label="one round")
+    axes.set(xlabel="Budget, GiB (0 keeps no layer; the last keeps all)", ylabel="Step time / resident")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, dpi=110)
+    print(f"The plot is {path}")
