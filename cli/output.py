@@ -42,7 +42,7 @@ def machine_text(machine: Json) -> str:
 
 
 def plan_text(plan: Json, machine: Json) -> str:
-    names = _names(machine)
+    names = device_names(machine)
     components = [("component", "file", "weights", "offload", "onload", "preparing", "computation")]
     for each in plan["components"]:
         offload, onload, preparing, computation = (
@@ -76,26 +76,7 @@ def findings_text(plan: Json) -> str:
     return "\n".join([*lines, plan["status"]])
 
 
-def report_text(stages: list[Json], machine: Json) -> str:
-    names, rows = _names(machine), [("node", "stage", "device", "planned", "measured", "read", "took", "")]
-    for each in stages:
-        node, kind, read, took = (
-            each["node_id"],
-            each["kind"],
-            _size(each["read_mb"]),
-            f"{each['seconds']:.1f} s",
-        )
-        for device, measured in each["measured_mb"].items():
-            over = each["overrun_mb"].get(device)
-            notes = [each["way"]] * (bool(node) and each["way"] != "whole")
-            note = ", ".join(notes + [f"{_size(over)} over the limit"] * bool(over))
-            planned = _size(each["planned_mb"].get(device))
-            rows.append((node, kind, names.get(device, device), planned, _size(measured), read, took, note))
-            node = kind = read = took = ""
-    return table(rows, "<<<>>>><")
-
-
-def _names(machine: Json) -> dict[str, str]:
+def device_names(machine: Json) -> dict[str, str]:
     """Two cards of one make are told apart by the start of their UUIDs."""
     cards = machine.get("gpus", ())
     names = {

@@ -9,10 +9,11 @@ from typing import Any
 import aiohttp
 
 from ..placement.errors import StagehandError
+from ..placement.tables import report_table
 from . import options as shared
 from .client import Client, connect
 from .inputs import read_workflow
-from .output import Json, findings_text, report_text, say, say_json
+from .output import Json, device_names, findings_text, say, say_json
 
 _QUIET_SECONDS = 2  # after which the queue is asked whether the run is still there
 
@@ -140,7 +141,7 @@ def _queue_errors(answer: Json) -> list[str]:
 def _readable(result: Json, machine: Json) -> str:
     if "placement_plan" in result:
         return findings_text(result["placement_plan"])
-    lines = [report_text(result["stages"], machine), ""] if result.get("stages") else []
+    lines = [report_table(result["stages"], device_names(machine)), ""] if result.get("stages") else []
     for output in result.get("outputs", {}).values():
         files = (each for value in output.values() if isinstance(value, list) for each in value)
         for file in (each for each in files if isinstance(each, dict) and "filename" in each):

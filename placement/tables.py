@@ -1,6 +1,7 @@
 """Text in columns, for the log and the terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 
 def table(rows: Sequence[Sequence[str]], aligns: str) -> str:
@@ -8,3 +9,25 @@ def table(rows: Sequence[Sequence[str]], aligns: str) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     cells = ([f"{c:{a}{w}}" for c, a, w in zip(row, aligns, widths, strict=True)] for row in rows)
     return "\n".join("  ".join(row).rstrip() for row in cells)
+
+
+def report_table(stages: Sequence[Mapping[str, Any]], names: Mapping[str, str]) -> str:
+    """From a run's report in its JSON form. `names` are those of the devices."""
+    rows = [("node", "stage", "device", "planned", "measured", "read", "waited", "took", "")]
+    for stage in stages:
+        notes = [] if stage["way"] == "whole" else [stage["way"]]
+        notes += ["ran out of memory"] if stage["out_of_memory"] else []
+        notes += [] if stage["finished"] else ["stopped"]
+        title = stage["node_id"], stage["kind"]
+        costs = _mib(stage["read_mb"]), f"{stage['waited_s']:.1f} s", f"{stage['seconds']:.1f} s"
+        for device, measured in sorted(stage["measured_mb"].items()):
+            if over := stage["overrun_mb"].get(device):
+                notes.append(f"{_mib(over)} over the limit")
+            sizes = _mib(stage["planned_mb"].get(device)), _mib(measured)
+            rows.append((*title, names.get(device, device), *sizes, *costs, ", ".join(notes)))
+            title, costs, notes = ("", ""), ("", "", ""), []  # they are the stage's, and stand once
+    return table(rows, "<<<>>>>><")
+
+
+def _mib(size_mb: float | None) -> str:
+    return "-" if size_mb is None else f"{size_mb:,.0f} MiB"

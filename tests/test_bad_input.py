@@ -1,6 +1,7 @@
 """One clear error that names the node, the cause and the way out; and the next run is right."""
 
 import os
+import shutil
 import threading
 
 import comfy.model_management as management
@@ -343,3 +344,20 @@ def test_a_cancel_stops_the_reading_of_weights(comfy, models_dir):
     assert failure(comfy, *job.latent()).cancelled
     assert bytes_read() < models.model_path(models_dir, models.WAN_MEDIUM).stat().st_size / 4
     assert_nothing_is_bound()
+
+
+@pytest.mark.cpu_only
+def test_a_read_that_fails_while_a_model_is_built_is_named_and_forgotten(comfy, models_dir, monkeypatch):
+    shutil.copy(
+        models.model_path(models_dir, models.WAN_FP8_SCALED), comfy.scratch("diffusion_models", "a.sft")
+    )
+
+    def fail(*arguments, **options):
+        raise OSError(5, "The drive went away")
+
+    with monkeypatch.context() as patches, pytest.raises(Refused) as refusal:
+        patches.setattr("comfyui_stagehand.placement.weights.file.read_range", fail)
+        comfy.run(*Job("wan", DISK, "a.sft").latent())
+    assert "The drive went away" in refusal.value.message and "cannot build" not in refusal.value.message
+    expected = comfy.reference(*Job("wan", STOCK, models.WAN_FP8_SCALED).latent())
+    assert comfy.digest(*Job("wan", DISK, "a.sft").latent()) == expected

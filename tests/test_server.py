@@ -8,6 +8,7 @@ from plans import codes
 from servers import serving, sha256, with_digest
 from testbed import models
 from testbed.server import Refused
+from testbed.soaking import soak
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +51,13 @@ def test_free_returns_the_memory_of_a_model_under_stock_nodes(server, settings, 
     loaded = server.memory.resident_bytes()
     server.free(request_body, done=lambda: loaded - server.memory.resident_bytes() >= 250 * MIB)
     assert sha256(server, job.patched("ModelComputeDtype", dtype="default").latent()) == expected
+
+
+@pytest.mark.mainly("gpu")
+def test_a_short_soak(server):
+    outcome = soak(server, prompts=30, seed=1, families=("wan",), warm_up=6)
+    assert outcome.faults == []
+    assert outcome.ends.keys() >= {"finished", "cancelled", "read error", "out of memory"}
 
 
 def test_the_editor_gets_every_node_and_the_model_list(server):

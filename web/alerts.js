@@ -8,22 +8,30 @@ import { state, subscribe } from './state.js'
 const banner = element('div', { className: 'stagehand-banner', role: 'alert' })
 const badge = () => new window.LGraphBadge({ text: 'cannot run', fgColor: '#fff', bgColor: '#b3261e' })
 let marked = []
+let dismissed = null // a message that the user has closed
 
 export function showAlerts(openPanel) {
   subscribe((changes) => {
     if (!('plan' in changes || 'isPanelOpen' in changes)) return
-    // Stagehand refuses no run that has none of its nodes.
+    // Stagehand refuses no run that has none of its nodes, and a graph with no output is still being built.
     const isOurRun = Object.values(state.prompt ?? {}).some((node) => isOurs(node.class_type))
-    const blockers = isOurRun ? state.plan.blockers : []
+    const isRun = isOurRun && !state.plan.warnings.some((each) => each.code === 'no_output')
+    const blockers = isRun ? state.plan.blockers : []
     mark(blockers)
-    if (!blockers.length) return banner.remove()
-    const [{ message, node_id }, ...others] = blockers
+    const [{ message, node_id } = {}, ...others] = blockers
+    if (!message || message === dismissed) return banner.remove()
+    dismissed = null
+    const dismiss = () => {
+      dismissed = message
+      banner.remove()
+    }
     banner.replaceChildren(
       element('strong', {}, 'This run will be refused.'),
       element('span', {}, message, others.length && ` (${others.length} more)`),
       ...[
         node_id != null && button('Go to node', () => goTo(node_id)),
-        !state.isPanelOpen && button(foreignCards().size ? 'Remap cards' : 'Show plan', openPanel)
+        !state.isPanelOpen && button(foreignCards().size ? 'Remap cards' : 'Show plan', openPanel),
+        button('×', dismiss, { ariaLabel: 'Close' })
       ].filter(Boolean)
     )
     document.body.append(banner)

@@ -18,12 +18,15 @@ export function localCards() {
 /** As on the server, the start of a UUID is enough. */
 export function cardNamed(value, cards = localCards()) {
   const exact = cards.find((card) => card.uuid === value)
-  return exact ?? (UUID.test(value) ? cards.find((card) => digits(card.uuid).startsWith(digits(value))) : null)
+  return (
+    exact ?? (UUID.test(value) ? cards.find((card) => digits(card.uuid).startsWith(digits(value))) : null)
+  )
 }
 
 export function cardLabel(card, cards = localCards()) {
   const hasTwin = cards.some((other) => other !== card && other.name === card.name)
-  const name = card.name.replace(/^NVIDIA (GeForce )?/, '') + (hasTwin ? ` (${digits(card.uuid).slice(0, 4)})` : '')
+  const name =
+    card.name.replace(/^NVIDIA (GeForce )?/, '') + (hasTwin ? ` (${digits(card.uuid).slice(0, 4)})` : '')
   return card.device ? name : `${name} (hidden)`
 }
 

@@ -15,8 +15,14 @@ export function button(text, click, properties = {}) {
 }
 
 export function select(label, options, value, change) {
-  const choices = options.map(([key, text]) => element('option', { value: key, selected: key === value }, text))
-  return element('select', { ariaLabel: label, on: { change: (event) => change(event.target.value) } }, choices)
+  const choices = options.map(([key, text]) =>
+    element('option', { value: key, selected: key === value }, text)
+  )
+  return element(
+    'select',
+    { ariaLabel: label, on: { change: (event) => change(event.target.value) } },
+    choices
+  )
 }
 
 export function sizeText(mb) {

@@ -30,7 +30,11 @@ const SECTIONS = [
   [['plan', 'skipped'], conversion]
 ].map(([keys, draw]) => ({ keys, draw, view: element('div', { className: `stagehand-${draw.name}` }) }))
 
-const panel = element('div', { className: 'stagehand-panel' }, SECTIONS.map((each) => each.view))
+const panel = element(
+  'div',
+  { className: 'stagehand-panel' },
+  SECTIONS.map((each) => each.view)
+)
 let polling = null
 
 subscribe((changes) => {
@@ -88,7 +92,11 @@ function memory() {
 function gauge(name, total, free, ours) {
   const isKnown = total != null && free != null
   const part = (className, title, mb) =>
-    element('span', { className, title: `${title}: ${sizeText(mb)}`, style: { width: `${(100 * mb) / total}%` } })
+    element('span', {
+      className,
+      title: `${title}: ${sizeText(mb)}`,
+      style: { width: `${(100 * mb) / total}%` }
+    })
   const used = isKnown && [
     part('stagehand-ours', 'Held by ComfyUI, which can give it up', ours ?? 0),
     part('stagehand-working', 'In other use', Math.max(0, total - free - (ours ?? 0)))
@@ -97,7 +105,12 @@ function gauge(name, total, free, ours) {
     'div',
     { className: 'stagehand-gauge' },
     element('span', {}, name),
-    element('span', {}, isKnown && `${sizeText(free)} free of `, total == null ? 'size unknown' : sizeText(total)),
+    element(
+      'span',
+      {},
+      isKnown && `${sizeText(free)} free of `,
+      total == null ? 'size unknown' : sizeText(total)
+    ),
     element('span', { className: 'stagehand-bar' }, used)
   )
 }
@@ -138,12 +151,24 @@ function remapping() {
   if (!foreign.length) return []
   const local = localCards().filter((card) => card.device)
   const options = [...local.map((card) => [card.uuid, cardLabel(card)]), ['cuda', 'The main device']]
-  const chosen = new Map(foreign.map(([uuid], index) => [uuid, options[Math.min(index, options.length - 1)][0]]))
+  const chosen = new Map(
+    foreign.map(([uuid], index) => [uuid, options[Math.min(index, options.length - 1)][0]])
+  )
   const choice = ([uuid, name]) =>
-    element('label', { title: uuid }, name, select(name, options, chosen.get(uuid), (to) => chosen.set(uuid, to)))
+    element(
+      'label',
+      { title: uuid },
+      name,
+      select(name, options, chosen.get(uuid), (to) => chosen.set(uuid, to))
+    )
   return [
     heading('Cards from another machine'),
-    element('div', { className: 'stagehand-form' }, foreign.map(choice), button('Remap', () => remap(chosen)))
+    element(
+      'div',
+      { className: 'stagehand-form' },
+      foreign.map(choice),
+      button('Remap', () => remap(chosen))
+    )
   ]
 }
 

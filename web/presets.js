@@ -11,7 +11,10 @@ const PRESETS = {
   'Keep on GPU': [['cuda', 'cuda', 'cuda', 'cuda'], AUTO],
   Balanced: [['cpu', 'cpu', 'cuda', 'cuda'], AUTO],
   'Low VRAM': [['cpu', 'cpu', 'cpu', 'cuda'], AUTO],
-  'Low VRAM fp8': [['cpu', 'cpu', 'cpu', 'cuda'], [FP8, FP8, FP8, 'auto']],
+  'Low VRAM fp8': [
+    ['cpu', 'cpu', 'cpu', 'cuda'],
+    [FP8, FP8, FP8, 'auto']
+  ],
   'Low RAM': [['disk', 'disk', 'cuda', 'cuda'], AUTO]
 }
 

@@ -46,7 +46,11 @@ function row(plan, stage, device, scale, taken) {
   const peak = stage.peak_mb[device] ?? 0
   const isOver = parts && peak > parts.budget
   const segments = segmentsOf(plan, parts).map(({ name, mb, ...look }) =>
-    element('span', { ...look, title: `${name}: ${sizeText(mb)}`, style: { ...look.style, width: share(mb) } })
+    element('span', {
+      ...look,
+      title: `${name}: ${sizeText(mb)}`,
+      style: { ...look.style, width: share(mb) }
+    })
   )
   const mark = (className, title, mb) => element('i', { className, title, style: { left: share(mb) } })
   const own = plan.components.find((each) => each.id === stage.components[0])
@@ -61,8 +65,18 @@ function row(plan, stage, device, scale, taken) {
   const figure = sizeText(peak) + (taken === undefined ? '' : `, took ${sizeText(taken)}`)
   return element(
     'button',
-    { type: 'button', className: 'stagehand-stage', title: stage.title, on: { click: () => goTo(stage.node_id) } },
-    element('span', {}, KINDS[stage.kind] ?? stage.kind, element('small', {}, notes.filter(Boolean).join(', '))),
+    {
+      type: 'button',
+      className: 'stagehand-stage',
+      title: stage.title,
+      on: { click: () => goTo(stage.node_id) }
+    },
+    element(
+      'span',
+      {},
+      KINDS[stage.kind] ?? stage.kind,
+      element('small', {}, notes.filter(Boolean).join(', '))
+    ),
     element('span', { className: isOver && 'stagehand-over' }, figure),
     element(
       'span',
@@ -94,7 +108,9 @@ function legend(plan, hasMeasured) {
   return element(
     'ul',
     { className: 'stagehand-legend' },
-    plan.components.map((each, index) => entry(componentName(plan, each), { style: { background: colour(index) } })),
+    plan.components.map((each, index) =>
+      entry(componentName(plan, each), { style: { background: colour(index) } })
+    ),
     Object.entries(OTHER_PARTS).map(([key, name]) => entry(name, { className: `stagehand-${key}` })),
     hasMeasured && entry('Measured peak', { className: 'stagehand-measured' })
   )

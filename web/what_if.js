@@ -48,7 +48,12 @@ export function whatIfForm(choice, live, change) {
   const size = (label, key) => {
     const set = ({ target }) => target.reportValidity() && change({ ...choice, [key]: target.valueAsNumber })
     const limits = { type: 'number', required: true, min: 0.25, max: 4096, step: 'any' }
-    return element('label', {}, label, element('input', { ...limits, value: choice[key], on: { change: set } }))
+    return element(
+      'label',
+      {},
+      label,
+      element('input', { ...limits, value: choice[key], on: { change: set } })
+    )
   }
   return element(
     'div',
@@ -56,6 +61,7 @@ export function whatIfForm(choice, live, change) {
     element('label', {}, 'What if', select('What if', options, choice?.card ?? '', pick)),
     choice?.vramGb && size('VRAM, GiB', 'vramGb'),
     choice && size('RAM, GiB', 'ramGb'),
-    choice && element('p', { className: 'stagehand-note' }, 'For an idle card, with up to 3 GiB of RAM in use.')
+    choice &&
+      element('p', { className: 'stagehand-note' }, 'For an idle card, with up to 3 GiB of RAM in use.')
   )
 }

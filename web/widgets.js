@@ -19,7 +19,11 @@ export function equip(node) {
   if (node.comfyClass === 'StagehandPolicy') updates.push(addEligibleCards(node))
   after(node, 'onConfigure', () => foldedWidgets(node).forEach((widget) => setHidden(widget, true)))
   if (node.comfyClass === 'StagehandTextEncode') {
-    after(node, 'onConnectionsChange', () => node.properties.folded && node.isOutputConnected(1) && unfold(node))
+    after(
+      node,
+      'onConnectionsChange',
+      () => node.properties.folded && node.isOutputConnected(1) && unfold(node)
+    )
   }
   const update = () => updates.forEach((each) => each())
   updaters.set(node, update)

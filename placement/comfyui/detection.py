@@ -12,7 +12,7 @@ from ..config import ModelConfig, Role
 from ..errors import StagehandError
 from ..recent import Recent
 from ..weights.deferring import placeholders
-from ..weights.file import WeightFile
+from ..weights.file import WeightFile, raising_read_faults
 from . import compat
 
 CLIP_TYPES = {each.name.lower(): each for each in comfy.sd.CLIPType}
@@ -38,6 +38,7 @@ def inspect_file(config: ModelConfig) -> ModelFile:
     return ModelFile(config, weights, *_DETECTED.get_or_make(key, lambda: _detect(config, weights)))
 
 
+@raising_read_faults()
 def _detect(config: ModelConfig, weights: WeightFile) -> tuple[Role, Any]:
     prefix = comfy.model_detection.unet_prefix_from_state_dict(placeholders(weights))
 

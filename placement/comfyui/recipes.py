@@ -6,7 +6,7 @@ The Loader builds them to run. The analyzer builds twins of them in the same way
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import comfy.model_management as management
@@ -16,6 +16,7 @@ from ..config import ModelConfig, Part, Role
 from ..errors import StagehandError
 from ..runtime.layer import Layer
 from ..weights.deferring import deferring
+from ..weights.file import raising_read_faults
 from . import building
 from .adoption import adopt
 from .detection import ModelFile, clip_type_for, inspect_file
@@ -75,32 +76,41 @@ def assemble(
     outputs: Outputs = {}
     model_config = None
     for role, chosen in by_role.items():
-        built = None
-        if chosen:
-            with _blaming([file.config for file in chosen]):
-                recipe = _recipe(role, chosen, clip_type, model_config, target, node_id)
-                built = make(recipe)
-            if built is None and not _is_whole_checkpoint(chosen[0]):
-                config = chosen[0].config
-                raise StagehandError(
-                    f"part is {config.part.value}, but ComfyUI finds none in {config.title}. Choose another "
-                    "part or file in its ModelConfig."
-                )
-            if built is not None and len(built.units) == 1:
-                # A setting for one of its files then places all that are free.
-                tied = next((part.device for part in recipe.parts if not part.site.is_free), None)
-                if tied and any(part.site.is_free for part in recipe.parts):
-                    along = replace(target, assigned={recipe.parts[0].ids[-1]: tied})
-                    built = make(recipe := _recipe(role, chosen, clip_type, model_config, along, node_id))
-                _check_one_device(recipe.parts, target)
-        if built is not None and role is Role.DIFFUSION:
-            model_config = built.model.model_config
-        outputs[role] = _missing(role, by_role) if built is None else (recipe, built)
+        recipe_for = partial(_recipe, role, chosen, clip_type, model_config, node_id=node_id)
+        made = _made(chosen, recipe_for, make, target) if chosen else None
+        if made and role is Role.DIFFUSION:
+            model_config = made[1].model.model_config
+        outputs[role] = made or _missing(role, by_role)
     for file in files:  # for one small tensor, detection may have loaded all of a file that cannot stream
         file.weights.forget()
     return outputs
 
 
+def _made(
+    files: Sequence[ModelFile],
+    recipe_for: Callable[[Target], Recipe],
+    make: Callable[[Recipe], Built | None],
+    target: Target,
+) -> tuple[Recipe, Built] | None:
+    """None if the one file is a whole checkpoint without that role."""
+    with _blaming([file.config for file in files]):
+        built = make(recipe := recipe_for(target))
+    if built is None and not _is_whole_checkpoint(files[0]):
+        config = files[0].config
+        raise StagehandError(
+            f"part is {config.part.value}, but ComfyUI finds none in {config.title}. Choose another part or "
+            "file in its ModelConfig."
+        )
+    if built is not None and len(built.units) == 1:
+        # Its files compute together, so a setting for one of them places all that are free.
+        tied = next((part.device for part in recipe.parts if not part.site.is_free), None)
+        if tied and any(part.site.is_free for part in recipe.parts):
+            built = make(recipe := recipe_for(replace(target, assigned={recipe.parts[0].ids[-1]: tied})))
+        _check_one_device(recipe.parts, target)
+    return (recipe, built) if built else None
+
+
+@raising_read_faults()
 def build(recipe: Recipe, to_run: bool) -> Built | None:
     """None if the file is a checkpoint without that role."""
     parts = recipe.parts

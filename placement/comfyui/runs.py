@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import server
 import torch
@@ -12,7 +13,7 @@ from comfy_execution.utils import get_executing_context
 
 from ..config import Limit
 from ..devices.machine import CPU, Machine
-from ..planning.budget import caution_bytes
+from ..planning.budget import reserve_on
 from ..planning.footprints import Way, Working
 from ..planning.plan import Plan
 from ..policy import Policy
@@ -48,10 +49,10 @@ class Run:
     def policy(self) -> Policy | None:
         return self.seating.policy if self.seating else None
 
+    @cached_property
     def reserves(self) -> dict[torch.device, int]:
-        reserve = card_reserve_bytes(self.policy)
-        cards = self.machine.visible.items()
-        return {device: reserve + caution_bytes(card) for device, card in cards if device != self.machine.ram}
+        machine, wanted = self.machine, card_reserve_bytes(self.policy)
+        return {card: reserve_on(machine, card, wanted) for card in machine.visible if card != machine.ram}
 
     def planned(self, peak_bytes: Mapping[torch.device, int], working: Working) -> None:
         """Notes a plan for the stage that is being recorded. A stage of several passes keeps the largest."""
@@ -106,7 +107,7 @@ class Runs:
         else:
             run = self._runs.get_or_make(context.prompt_id, lambda: self._begin(context.prompt_id))
         LEDGER.limit = run.limit = run.limit.and_also(limit or Limit())
-        LEDGER.reserves = run.reserves()
+        LEDGER.reserves = run.reserves
         return run
 
     @contextmanager

@@ -14,6 +14,7 @@ from ..devices.machine import CPU
 from ..recent import Recent
 from ..tracing.tracer import Trace, Tracer
 from ..tracing.weightless import NoRandomness, apart
+from ..weights.file import raising_read_faults
 from .patcher import set_cast_flags
 from .queue import running_prompts
 from .recipes import Built, Recipe, build
@@ -72,6 +73,7 @@ def studied(cache: Recent[T | None], recipe: Recipe, key: Hashable, study: Calla
         with apart():
             return study(twin)
 
+    @raising_read_faults()  # and does not remember that as a model that cannot be traced
     def make() -> T | None:
         try:
             return _sparing_cancels(attempt)

@@ -49,6 +49,12 @@ def caution_bytes(card: Card) -> int:
     return min(max(theirs // 4, _LITTLE_BYTES), card.total_bytes // 10)
 
 
+def reserve_on(machine: Machine, pool: torch.device, card_reserve_bytes: int) -> int:
+    if pool == machine.ram:
+        return host_reserve_bytes(machine.host)
+    return card_reserve_bytes + caution_bytes(machine.visible[pool])
+
+
 def usable_bytes(machine: Machine, device: torch.device) -> int:
     """The most that this process can have on a device."""
     host, card = machine.host, machine.visible.get(device)
@@ -113,8 +119,5 @@ def room_on(
     other_bytes: int = 0,
     resting_bytes: int = 0,
 ) -> Room:
-    if is_ram := pool == machine.ram:
-        reserve = host_reserve_bytes(machine.host)
-    else:
-        reserve = card_reserve_bytes + caution_bytes(machine.visible[pool])
-    return room_of(usable_bytes(machine, pool), reserve, limit.on(pool, is_ram), other_bytes, resting_bytes)
+    reserve, limit_bytes = reserve_on(machine, pool, card_reserve_bytes), limit.on(pool, pool == machine.ram)
+    return room_of(usable_bytes(machine, pool), reserve, limit_bytes, other_bytes, resting_bytes)

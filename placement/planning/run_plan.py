@@ -49,9 +49,9 @@ class _Run:
             for name, each in workload.components.items()
             for path, size in each.unstreamable.items()
         }
-        self._whole_files: Counter[str] = Counter()
+        self._always_in_ram = Counter(self._stock)
         for name, size in files.values():
-            self._whole_files[f"{name}:file"] += size
+            self._always_in_ram[f"{name}:file"] += size
 
     def add(self, stage: StageFootprint, ends_node: bool) -> None:
         """A node has a stage for each text encoder, and they go to their offload stage together."""
@@ -124,8 +124,7 @@ class _Run:
         machine = self._machine
         pool = machine.pool(device)
         is_ram = pool == machine.ram
-        fixed = sum(self._stock.values()) + self._whole_files.total()
-        other = self._process_bytes() + self._result_bytes + fixed if is_ram else 0
+        other = self._process_bytes() + self._result_bytes + self._always_in_ram.total() if is_ram else 0
         resting = sum(self._held.get(pool, {}).values())
         return budget.room_on(machine, pool, self._reserve_bytes, limit, other, resting)
 
@@ -205,7 +204,7 @@ class _Run:
                 sum(size for device, size in sizes.items() if machine.pool(device) == pool)
                 for sizes in (plan.working_bytes, plan.allowance_bytes, plan.peak_bytes)
             )
-            weights = {**self._held.get(pool, {}), **({**self._stock, **self._whole_files} if is_ram else {})}
+            weights = {**self._held.get(pool, {}), **(self._always_in_ram if is_ram else {})}
             weights |= guests if pool == stage.device else {}
             weights |= {own: peak - working - padding} if own else {}
             usage[pool] = Usage(

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..planning.footprints import Estimate, Way
-from ..tables import table
-from ..units import MIB, mb
+from ..tables import report_table
+from ..units import mb
 
 
 @dataclass
@@ -65,31 +65,8 @@ class RunReport:
         }
 
     def table(self) -> str:
-        rows = [("node", "stage", "device", "planned", "measured", "read", "waited", "took", "")]
-        for stage in self.stages:
-            notes = [] if stage.way is Way.WHOLE else [stage.way.value]
-            notes += ["ran out of memory"] if stage.out_of_memory else []
-            notes += [] if stage.finished else ["stopped"]
-            once = (_mib(stage.read_bytes), f"{stage.waited_s:.1f} s", f"{stage.seconds:.1f} s")
-            for index, (device, measured) in enumerate(sorted(stage.measured_bytes.items())):
-                over = stage.overrun_bytes.get(device)
-                remarks = ([] if index else notes) + ([f"{_mib(over)} over the limit"] if over else [])
-                rows.append(
-                    (
-                        *(("", "") if index else (stage.node_id, stage.kind)),
-                        self.names.get(device, device),
-                        _mib(stage.planned_bytes.get(device)),
-                        _mib(measured),
-                        *(("", "", "") if index else once),
-                        ", ".join(remarks),
-                    )
-                )
-        return table(rows, "<<<>>>>><")
+        return report_table(self.to_json()["stages"], self.names)
 
 
 def _in_mb(sizes: Mapping[str, int]) -> dict[str, float]:
     return {device: mb(size) for device, size in sizes.items()}
-
-
-def _mib(size_bytes: int | None) -> str:
-    return "-" if size_bytes is None else f"{size_bytes / MIB:,.0f} MiB"

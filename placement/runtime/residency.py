@@ -46,6 +46,7 @@ class Residency:
         self.limit = limit  # of its Loader
         self.device = self._configured_device = device  # where it computes, or last did
         self.plan: StagePlan | None = None  # None in the offload stage
+        self._compute_on(device)
         self.assign(device)
         self.running = False
         self._moving_s = 0.0
@@ -66,7 +67,7 @@ class Residency:
     def assign(self, device: torch.device, cap_bytes: int | None = None) -> None:
         """Sets where it computes unless a node says otherwise, and the most RAM that it may take for that."""
         self.home, self._cap_bytes = device, cap_bytes
-        if self.plan is None:
+        if self.plan is None and device != self.device:
             self._compute_on(device)
 
     def bytes_on(self, device: torch.device) -> int:

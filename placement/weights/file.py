@@ -8,6 +8,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -26,6 +27,7 @@ _READERS = {
     **dict.fromkeys((".ckpt", ".pt", ".pth", ".bin", ".pkl", ".pt2"), pickle_header.read_header),
 }
 _SLOW_HEADERS: Recent[Header] = Recent(64)
+_FAULTS: ContextVar[list[StagehandError]] = ContextVar("stagehand_read_faults")
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,22 @@ def identity_of(path: str) -> tuple[Identity, ...]:
     return tuple(found)
 
 
+@contextmanager
+def raising_read_faults() -> Iterator[None]:
+    """Torch rewords a failed read as a mismatch, and some of ComfyUI's detection takes one for an answer."""
+    faults: list[StagehandError] = []
+    token = _FAULTS.set(faults)
+    try:
+        yield
+    except Exception:
+        if not faults:
+            raise
+    finally:
+        _FAULTS.reset(token)
+    if faults:
+        raise faults[0]
+
+
 class WeightFile:
     def __init__(self, path: str, name: str) -> None:
         self.path = path
@@ -68,10 +86,14 @@ class WeightFile:
 
     def read_into(self, tensor: str, buffer: memoryview, offset: int) -> None:
         """From the file that has that tensor."""
-        with self._unchanged(self._members[tensor]) as stream:
-            done = read_range(stream, buffer, offset, is_repeat=(tensor, offset) in self._read_in_run)
-        if done < len(buffer):
-            raise self._changed()
+        try:
+            with self._unchanged(self._members[tensor]) as stream:
+                done = read_range(stream, buffer, offset, is_repeat=(tensor, offset) in self._read_in_run)
+            if done < len(buffer):
+                raise self._changed()
+        except StagehandError as fault:
+            _FAULTS.get([]).append(fault)
+            raise
         with self._lock:
             self.bytes_read += done
             self._read_in_run.add((tensor, offset))

@@ -30,7 +30,10 @@ MODEL_FOLDERS = (
     "loras",
     "controlnet",
 )
-PACKS = {"comfyui-stagehand": ROOT, "testbed_nodes": Path(__file__).with_name("testbed_nodes")}
+PACKS = {
+    "comfyui-stagehand": ROOT,
+    **{name: Path(__file__).with_name(name) for name in ("testbed_nodes", "faults")},
+}
 START_SECONDS = 300
 RUN_SECONDS = 600
 

@@ -58,6 +58,23 @@ class TestbedLatent:
         return ({"samples": noise},)
 
 
+class TestbedAgain:
+    """Passes a latent on. A new number makes ComfyUI run all that follows again."""
+
+    __test__ = False
+    CATEGORY = "testbed"
+    FUNCTION = "forward"
+    STAGEHAND_WEIGHTLESS = True
+    RETURN_TYPES = ("LATENT",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"latent": ("LATENT", {}), "number": ("INT", {"max": 1 << 30})}}
+
+    def forward(self, latent: Any, number: int) -> tuple[Any]:
+        return (latent,)
+
+
 class TestbedSave:
     """Saves a picture's exact values in the output folder."""
 
@@ -159,5 +176,5 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
 
 NODE_CLASS_MAPPINGS = {
     each.__name__: each
-    for each in (TestbedConditioning, TestbedLatent, TestbedSave, TestbedWait, TestbedDigest)
+    for each in (TestbedConditioning, TestbedLatent, TestbedAgain, TestbedSave, TestbedWait, TestbedDigest)
 }

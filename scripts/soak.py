@@ -1,0 +1,50 @@
+"""Mixed prompts on one server, with cancels, /free, read errors, out-of-memory errors and analyses alongside.
+
+Every finished picture must be stock's. Memory, threads and open files must end where the warm-up left them.
+"""
+
+import argparse
+import sys
+
+from testbed import benchmarking, comfyui, environment
+from testbed.arguments import whole_number
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--prompts", type=whole_number(), default=200, help="default %(default)s")
+    parser.add_argument("--seed", type=whole_number(0), default=0, help="default %(default)s")
+    parser.add_argument(
+        "--device", choices=("cpu", "virtual", "cuda"), default="cpu", help="default %(default)s"
+    )
+    options = parser.parse_args()
+    environment.enter()
+    comfyui.import_comfyui(comfyui.locate(), ["--cpu"])
+    from testbed import models, soaking
+    from testbed.server import ComfyServer, ServerError
+
+    models.write_small_models(folder := comfyui.CACHE / "test-models")
+    virtual = [comfyui.ROOT / "tests/virtual_gpu/serve.py", "--cards-mb", "8192,4096", "--comfyui"]
+    launcher = [*map(str, virtual), str(comfyui.locate()), "--"] if options.device == "virtual" else None
+    try:
+        with ComfyServer(
+            comfyui.CACHE / "soak", ["--cpu"] * (options.device == "cpu"), launcher, folder
+        ) as server:
+            outcome = soaking.soak(
+                server, options.prompts, options.seed, tell=lambda line: print(line, flush=True)
+            )
+    except ServerError as error:
+        sys.exit(f"error: {error}")
+    print("\n" + ", ".join(f"{count} {end}" for end, count in outcome.ends.most_common()))
+    for when, level in zip(("After the warm-up", "At the end"), outcome.levels, strict=True):
+        print(
+            f"{when}: {level.resident_bytes >> 20:,} MiB, {level.threads} threads, {level.files} open files"
+        )
+    faults = outcome.faults + ["The stream raced."] * ("STREAM RACE" in server.log)
+    return benchmarking.verdict(
+        dict.fromkeys(faults, False) or {"every picture is right, and nothing grew": True}
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())
