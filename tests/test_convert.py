@@ -131,13 +131,13 @@ def test_an_input_that_a_newer_comfyui_adds_is_never_dropped(comfy, monkeypatch)
     class Newer(nodes.VAELoader):
         @classmethod
         def INPUT_TYPES(cls):
-            return {**super().INPUT_TYPES(), "optional": {"precision": (["default", "half"], {})}}
+            return {**super().INPUT_TYPES(), "optional": {"device": (["default", "cpu"], {})}}
 
     monkeypatch.setitem(nodes.NODE_CLASS_MAPPINGS, "VAELoader", Newer)
     graph = Graph()
-    graph.add("VAELoader", vae_name="a.sft", precision="default")
-    changed = graph.add("VAELoader", vae_name="a.sft", precision="half")
-    assert converted(graph)[1] == {changed.id: "VAELoader: Stagehand's node has no input for its precision."}
+    graph.add("VAELoader", vae_name="a.sft", device="default")
+    changed = graph.add("VAELoader", vae_name="a.sft", device="cpu")
+    assert converted(graph)[1] == {changed.id: "VAELoader: Stagehand's node has no input for its device."}
 
 
 def editor_node(node_id, class_type, values, **more):

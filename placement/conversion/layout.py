@@ -1,6 +1,8 @@
 """Finding room on the canvas for the nodes that conversion adds. Nothing that was there moves."""
 
 from collections.abc import Iterable
+from functools import cache
+from itertools import product
 from typing import Any, NamedTuple
 
 from .shapes import Shape
@@ -9,11 +11,6 @@ from .shapes import Shape
 _TITLE, _SLOT, _WIDGET, _COLLAPSED_WIDTH = 30, 20, 24, 190
 WIDTH, GAP = 270, 10
 _STEP, _REACH = 20, 60
-# Nearest first. A step sideways counts for less, so that a node stays level with the one it serves.
-_OFFSETS = sorted(
-    ((x * _STEP, y * _STEP) for x in range(-_REACH, _REACH + 1) for y in range(-_REACH, _REACH + 1)),
-    key=lambda offset: offset[0] ** 2 + 3 * offset[1] ** 2,
-)
 
 
 class Box(NamedTuple):
@@ -51,10 +48,17 @@ def settle(node: dict[str, Any], others: Iterable[dict[str, Any]]) -> None:
     """Moves the node to the nearest place that is free. In a crowd it stays where it is."""
     wanted = box_of(node)
     near = [box for box in map(box_of, others) if box.touches(wanted, _REACH * _STEP + GAP)]
-    for x, y in _OFFSETS:
+    for x, y in _offsets():
         moved = wanted.shifted(x, y)
         blocker = next((index for index, box in enumerate(near) if box.touches(moved)), None)
         if blocker is None:
             node["pos"] = [moved.left, moved.top + _TITLE]
             return
         near.insert(0, near.pop(blocker))  # likely to be in the way again
+
+
+@cache
+def _offsets() -> list[tuple[int, int]]:
+    """Nearest first. A step sideways counts for less, so that a node stays level with the one it serves."""
+    steps = range(-_REACH * _STEP, _REACH * _STEP + 1, _STEP)
+    return sorted(product(steps, steps), key=lambda offset: offset[0] ** 2 + 3 * offset[1] ** 2)

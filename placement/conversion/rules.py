@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -29,11 +29,13 @@ class OldNode:
     values: Mapping[str, Any]
     open_inputs: Set[str]  # linked, or shown on a subgraph's node: their value can change later
     used_outputs: Set[int]
+    settings_read: set[str] = field(default_factory=set)
 
     def setting(self, name: str, default: str) -> Any:
         """An input that decides which nodes to make."""
         if name in self.open_inputs:
             raise Stays(f"Its {name} is set from elsewhere. Set it on the node itself, and convert again.")
+        self.settings_read.add(name)
         return self.values.get(name, default)
 
 
@@ -70,10 +72,8 @@ class Replacement:
         """Each after its sources."""
         return list(dict.fromkeys(each for last, _ in self.outputs.values() for each in last.with_sources()))
 
-    def homes_of(self, name: str) -> list[tuple[NewNode, str]]:
-        """The inputs that an input of the old node went to."""
-        moved = Moved(name)
-        return [(node, key) for node in self.nodes for key, value in node.inputs.items() if value == moved]
+    def moves(self, name: str) -> bool:
+        return any(Moved(name) in node.inputs.values() for node in self.nodes)
 
 
 def replacement_for(node: OldNode, install: Install, in_graph: Set[str]) -> Replacement | None:
@@ -90,9 +90,9 @@ def replacement_for(node: OldNode, install: Install, in_graph: Set[str]) -> Repl
     if replacement.heir.class_type == "StagehandLoader" and "TrainLoraNode" in in_graph:
         raise Stays("The workflow trains a model, which needs a stock loader.")
     # A newer ComfyUI may have given the node an input that the rule does not know.
-    for name in shape.types:
+    for name in sorted(shape.types.keys() - node.settings_read):
         is_set = name in node.values and node.values[name] != shape.widgets.get(name)
-        if (is_set or name in node.open_inputs) and not (name in _SETTINGS or replacement.homes_of(name)):
+        if (is_set or name in node.open_inputs) and not replacement.moves(name):
             raise Stays(f"Stagehand's node has no input for its {name}.")
     return replacement
 
@@ -182,7 +182,6 @@ def _checkpoint(node: OldNode, install: Install) -> Replacement:
 
 
 _PARTS = {"MODEL": "diffusion", "CLIP": "text_encoder", "VAE": "vae"}  # in the order of the Loader's outputs
-_SETTINGS = ("weight_dtype", "device", "type")  # what the loaders' rules read and do not move
 _CLIP_NAMES = ("clip_name1", "clip_name2", "clip_name3", "clip_name4")
 _RULES: dict[str, Callable[[OldNode, Install], Replacement]] = {
     "CheckpointLoaderSimple": _checkpoint,

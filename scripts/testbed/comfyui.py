@@ -1,5 +1,6 @@
 """Finds a real ComfyUI and makes it importable. Standard library only: it runs before the environment."""
 
+import compileall
 import hashlib
 import importlib
 import importlib.util
@@ -84,6 +85,7 @@ def _fetch_pinned(python: Path | str) -> None:
         (unpacked / "extra_model_paths.yaml").unlink(missing_ok=True)
         try:
             unpacked.rename(PINNED)
+            compileall.compile_dir(PINNED, quiet=2)  # for a Python that is set to write no bytecode
         except OSError:
             if not PINNED.is_dir():  # otherwise another process got there first
                 raise
