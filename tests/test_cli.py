@@ -3,6 +3,7 @@
 import _thread
 import io
 import json
+import signal
 import sys
 import threading
 
@@ -118,7 +119,11 @@ def test_a_run_that_comfyui_refuses_or_that_fails_exits_with_1(stagehand):
     assert status == 1 and "Required input is missing" in out
 
 
-def test_ctrl_c_withdraws_its_own_run_and_no_other(stagehand, studio):
+def test_ctrl_c_withdraws_its_own_run_and_no_other(stagehand, studio, request):
+    # A shell starts background jobs with the signal ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
     def interrupt_when_queued():
         while not studio.get("/queue")["queue_pending"]:
             pass
