@@ -27,7 +27,7 @@ COMFY = pytest.StashKey()
 
 def pytest_addoption(parser):
     parser.addoption("--machine", choices=["cpu", "gpu"], default="cpu", help="ComfyUI's device")
-    parser.addoption("--thorough", action="store_true", help="also run slow tests, and all in both passes")
+    parser.addoption("--thorough", action="store_true", help="also run tests outside their main pass")
     parser.addoption("--dynamic-vram", action="store_true", help="set that switch of newer ComfyUI versions")
 
 
@@ -62,8 +62,7 @@ def pytest_collection_modifyitems(config, items):
 
     def belongs(item):
         mainly = item.get_closest_marker("mainly")
-        is_extra = item.get_closest_marker("slow") or (mainly and mainly.args[0] != config.option.machine)
-        if is_extra and not config.option.thorough:
+        if mainly and mainly.args[0] != config.option.machine and not config.option.thorough:
             return False
         if config.option.machine == "cpu":
             return "machine" not in item.fixturenames
