@@ -14,14 +14,15 @@ class ProcessSize:
 
     def __init__(self) -> None:
         self.idle_bytes: int | None = None
+        self._process = psutil.Process()
 
     def resident_bytes(self) -> int:
-        return int(psutil.Process().memory_info().rss)
+        return int(self._process.memory_info().rss)
 
     def high_water_bytes(self) -> int:
         """The most that the process has ever had."""
         if sys.platform == "win32":
-            return int(psutil.Process().memory_info().peak_wset)
+            return int(self._process.memory_info().peak_wset)
         import resource
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -44,7 +45,10 @@ def survey() -> Host:
     return Host(memory.total, available, PROCESS.growth_bytes(), quota.limit_bytes)
 
 
+_MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
 def trim() -> None:
     """glibc keeps freed tensors for itself until it is asked to hand them back."""
-    if sys.platform == "linux" and (malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        malloc_trim(0)
+    if _MALLOC_TRIM:
+        _MALLOC_TRIM(0)

@@ -1,6 +1,7 @@
 """Measuring a stage's peak memory on each device."""
 
 import threading
+import time
 from collections.abc import Collection
 from typing import Any
 
@@ -9,7 +10,9 @@ import torch
 from ..devices.host import PROCESS
 from ..devices.machine import CPU
 
-_SAMPLE_SECONDS = 0.005
+# Each sample interrupts compute: at the shortest interval that cost 3% of a step. A long stage's peak
+# lasts longer or comes again, so the interval grows with its age.
+_LEAST_SECONDS, _MOST_SECONDS, _SHARE_OF_AGE = 0.005, 0.1, 0.01
 
 
 def used_bytes(device: torch.device) -> int:
@@ -56,8 +59,10 @@ class Meter:
         return peaks | {device: _backend(device).max_memory_allocated(device) for device in self._counted}
 
     def _sample(self) -> None:
-        while not self._stopped.wait(_SAMPLE_SECONDS):
+        start, seconds = time.perf_counter(), _LEAST_SECONDS
+        while not self._stopped.wait(seconds):
             self._take_sample()
+            seconds = min(max((time.perf_counter() - start) * _SHARE_OF_AGE, _LEAST_SECONDS), _MOST_SECONDS)
 
     def _take_sample(self) -> None:
         for device in list(self._sampled):
