@@ -47,30 +47,31 @@ def read_workflow(path: Path) -> Saved:
         return Saved(None, data)
     if not isinstance(data, dict):
         raise StagehandError(f"{path} holds no workflow. {_FORMS}")
-    # A wrapper, unless "prompt" is the id of a node.
-    inner = {key: data.get(key) for key in ("prompt", "workflow")}
-    inner = {
-        key: _parsed(path, each, _FORMS) if isinstance(each, str) else each for key, each in inner.items()
-    }
-    prompt, workflow = (
-        each if isinstance(each, dict) and "class_type" not in each else None for each in inner.values()
-    )
-    if is_editor_workflow(prompt):
-        return Saved(None, prompt)
-    if prompt is None and is_editor_workflow(workflow):
+    # A PNG's text, a request's body and some exports have the graphs under these keys, in either format.
+    wrapped = [
+        each for key in ("prompt", "workflow") if (each := _unwrapped(path, data.get(key))) is not None
+    ]
+    workflow = next(filter(is_editor_workflow, wrapped), None)
+    graph = wrapped[0] if wrapped else data
+    if graph is workflow:
         return Saved(None, workflow)
-    graph = next(each for each in (prompt, workflow, data) if each is not None)
     try:
         check_api_graph(graph)
     except StagehandError as error:
         raise StagehandError(f"{path} holds no workflow. {error} {_FORMS}") from None
     for entry in graph.values():
         entry.pop("is_changed", None)  # of the run that saved it, and often NaN, which is no JSON
-    return Saved(graph, workflow if is_editor_workflow(workflow) else None)
+    return Saved(graph, workflow)
 
 
 def read_machine(path: Path) -> Any:
     return _parsed(path, _read(path), "Give a file saved from `stagehand devices --json`.")
+
+
+def _unwrapped(path: Path, value: Any) -> dict[str, Any] | None:
+    """None for a node that merely has such a key for its id."""
+    value = _parsed(path, value, _FORMS) if isinstance(value, str) else value
+    return value if isinstance(value, dict) and "class_type" not in value else None
 
 
 def _read(path: Path) -> bytes:
