@@ -3,11 +3,15 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+from comfy.ldm.modules.diffusionmodules.model import pytorch_attention
 
+from ...devices.machine import CPU
 from ...runtime.binder import is_binding_hook
+from ...tracing.tracer import Tracer
 
 Emit = Callable[[torch.Tensor], None]
 
@@ -26,13 +30,25 @@ def as_the_model_takes_it(vae: Any, decoding: bool, x: torch.Tensor) -> torch.Te
 
 def pixel_span(vae: Any, axis: int, latents: range) -> range:
     """What a run of latents stands for. `axis` counts from the end. A video's first latent is one frame."""
+    start = _scaled(vae.upscale_index_formula or vae.upscale_ratio, axis, latents.start)
+    return range(start, start + _scaled(vae.upscale_ratio, axis, len(latents)))
 
-    def scaled(ratios: Any, size: int) -> int:
-        ratio = ratios[axis] if isinstance(ratios, tuple | list) else ratios
-        return int(ratio(size) if callable(ratio) else size * ratio)
 
-    start = scaled(vae.upscale_index_formula or vae.upscale_ratio, latents.start)
-    return range(start, start + scaled(vae.upscale_ratio, len(latents)))
+def shape_by_ratios(vae: Any, decoding: bool, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The result's, as the VAE declares it."""
+    if vae.extra_1d_channel is not None:
+        return None
+    batch, _, *sizes = shape
+    ratios = vae.upscale_ratio if decoding else vae.downscale_ratio
+    sizes = sizes[: len(ratios)] if isinstance(ratios, tuple | list) else sizes
+    scaled = (_scaled(ratios, axis, size, decoding) for axis, size in enumerate(sizes))
+    return (batch, vae.output_channels if decoding else vae.latent_channels, *scaled)
+
+
+def _scaled(ratios: Any, axis: int, size: int, up: bool = True) -> int:
+    """ComfyUI gives a number or a function, for all axes or for each."""
+    ratio = ratios[axis] if isinstance(ratios, tuple | list) else ratios
+    return int(ratio(size) if callable(ratio) else size * ratio if up else size / ratio)
 
 
 def run(model: Any, decoding: bool, x: torch.Tensor, emit: Emit) -> None:
@@ -66,6 +82,27 @@ def _finished(model: Any, latent: torch.Tensor, made: Any) -> Any:
     shell = copy.copy(model)
     shell._modules = {**model._modules, "decoder": _Gives(made)}
     return shell.decode(latent[:, :, :1, :1, :1])
+
+
+def traced_pass(decoding: bool, is_own: bool, shape: tuple[int, ...], vae: Any, tracer: Tracer) -> Any:
+    """For a twin. Without `is_own` it is a stock VAE's pass, which keeps all of a video's pieces."""
+    inner, pieces = vae.first_stage_model, []
+    x = torch.zeros(shape, dtype=vae.vae_dtype)
+    if not decoding and len(shape) > 3:
+        x = torch.zeros((shape[0], *shape[2:], shape[1]), dtype=vae.vae_dtype).movedim(-1, 1)
+    chunked = getattr(inner, "comfy_has_chunked_io", False)
+    with attention_replaced(inner, lambda live: partial(tracer.attention, live, pytorch_attention)):
+        if not decoding:
+            return inner.encode(x, device=CPU) if chunked else inner.encode(x)
+        if chunked:
+            frames = tracer.mode.uncounted(inner.decode_output_shape(shape), torch.float32)  # in RAM
+            inner.decode(x, output_buffer=frames)
+            return frames
+        if len(shape) < 5 or not is_own:
+            return inner.decode(x)
+        run(inner, decoding, x, lambda piece: pieces.append(piece.shape))
+        frame_count = sum(each[2] for each in pieces)
+        return tracer.mode.uncounted((*pieces[0][:2], frame_count, *pieces[0][3:]), x.dtype)
 
 
 @contextmanager

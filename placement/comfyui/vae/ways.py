@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 import torch
 from comfy.ldm.modules.diffusionmodules.model import pytorch_attention
@@ -19,7 +18,7 @@ from ...planning.footprints import Estimate, Moment, Way, Working
 from ...planning.wording import picture_text
 from ...recent import Recent
 from ...tracing.outline import Blank
-from ...tracing.tracer import Trace, Tracer
+from ...tracing.tracer import Trace
 from ...tracing.weightless import Weightless, apart
 from ..passes.demand import ABSURD_BYTES, Demand, Ways, by_formula, float_bytes, traced
 from ..recipes import Built, Recipe
@@ -95,7 +94,7 @@ class VaeFootprint:
             and vae.extra_1d_channel is None
             and not getattr(vae, "handles_tiling", False)
         )
-        self._expected = self._shape_by_ratios()
+        self._expected = model.shape_by_ratios(vae, work.decoding, self._shape)
 
     @property
     def result_shape(self) -> tuple[int, ...] | None:
@@ -254,7 +253,7 @@ class VaeFootprint:
 
     def _trace_of_any_size(self, shape: tuple[int, ...]) -> Trace | None:
         key = self._work.decoding, self._work.is_own, shape
-        return trace(self._recipe, self._device, key, partial(_one_pass, *key))
+        return trace(self._recipe, self._device, key, partial(model.traced_pass, *key))
 
     def _refuse_a_foreign_latent(self) -> None:
         """Some VAEs take other latents than they declare, so the model has the last word."""
@@ -270,36 +269,3 @@ class VaeFootprint:
                 f"{vae.latent_channels}. Use the VAE that belongs to the diffusion model.",
                 "wrong_vae",
             )
-
-    def _shape_by_ratios(self) -> tuple[int, ...] | None:
-        vae, (batch, _, *sizes) = self._vae, self._shape
-        if vae.extra_1d_channel is not None:
-            return None
-        ratios = vae.upscale_ratio if self._work.decoding else vae.downscale_ratio
-        ratios = ratios if isinstance(ratios, tuple | list) else [ratios] * len(sizes)
-        scaled = (
-            ratio(size) if callable(ratio) else size * ratio if self._work.decoding else size / ratio
-            for ratio, size in zip(ratios, sizes, strict=False)
-        )
-        return (batch, vae.output_channels if self._work.decoding else vae.latent_channels, *map(int, scaled))
-
-
-def _one_pass(decoding: bool, is_own: bool, shape: tuple[int, ...], vae: Any, tracer: Tracer) -> Any:
-    inner, pieces = vae.first_stage_model, []
-    x = torch.zeros(shape, dtype=vae.vae_dtype)
-    if not decoding and len(shape) > 3:
-        x = torch.zeros((shape[0], *shape[2:], shape[1]), dtype=vae.vae_dtype).movedim(-1, 1)
-    chunked = getattr(inner, "comfy_has_chunked_io", False)
-    with model.attention_replaced(inner, lambda live: partial(tracer.attention, live, pytorch_attention)):
-        if not decoding:
-            return inner.encode(x, device=CPU) if chunked else inner.encode(x)
-        if chunked:
-            frames = tracer.mode.uncounted(inner.decode_output_shape(shape), torch.float32)  # in RAM
-            inner.decode(x, output_buffer=frames)
-            return frames
-        if len(shape) < 5 or not is_own:
-            return inner.decode(x)
-        model.run(inner, decoding, x, lambda piece: pieces.append(piece.shape))
-        return tracer.mode.uncounted(
-            (*pieces[0][:2], sum(each[2] for each in pieces), *pieces[0][3:]), x.dtype
-        )
