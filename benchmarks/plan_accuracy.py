@@ -12,9 +12,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
 from testbed import benchmarking, comfyui, environment, workflows
 from testbed.graphs import Graph
+from testbed.workflows import Files
 
 UNDER, OVER = -0.05, 0.25
-Files = tuple[tuple[str, Path], ...]
 
 # Width, height, frames, and where the weights wait: None is automatic.
 CASES: dict[str, list[tuple[int, int, int, str | None]]] = {

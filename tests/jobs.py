@@ -4,17 +4,7 @@ from comfyui_stagehand.placement.comfyui.memory import LEDGER
 from harness import call
 from testbed import models
 from testbed.graphs import Graph
-
-STAGES = ("offload", "onload", "preparing", "computation")
-
-
-def vram(devices="auto auto auto auto", dtypes="auto auto auto auto"):
-    """The eight settings, each group in stage order."""
-    return {
-        **{f"{stage}_device": name for stage, name in zip(STAGES, devices.split(), strict=True)},
-        **{f"{stage}_dtype": name for stage, name in zip(STAGES, dtypes.split(), strict=True)},
-    }
-
+from testbed.workflows import vram
 
 RESIDENT = vram("cuda cuda cuda cuda")
 RAM = vram("cpu cpu disk cuda")

@@ -13,7 +13,6 @@ from harness import Refused
 from jobs import (
     DISK,
     RAM,
-    STAGES,
     STOCK,
     Job,
     add_config,
@@ -24,6 +23,7 @@ from jobs import (
 )
 from testbed import models
 from testbed.graphs import Graph
+from testbed.workflows import STAGES
 
 
 def draw(rng, devices):
@@ -214,6 +214,13 @@ def test_an_adjusted_setting_is_logged(comfy, changes, note, caplog):
 def test_without_a_gpu_the_log_says_what_cuda_and_second_mean(comfy, caplog):
     comfy.run(*Job("wan", vram("second cuda cuda cuda")).latent())
     assert "cuda is the CPU" in caplog.text and "there is no second GPU" in caplog.text
+
+
+@pytest.mark.cpu_only
+def test_a_note_that_a_checkpoints_models_share_is_logged_once(comfy, caplog):
+    graph = Graph()
+    comfy.run(graph, add_loader(graph, [models.SD15], vram("cuda cuda cuda cuda"))[0])
+    assert caplog.text.count("cuda is the CPU") == 1
 
 
 @pytest.mark.cpu_only

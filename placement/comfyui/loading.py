@@ -14,7 +14,7 @@ from .ensemble import EnsemblePatcher
 from .memory import LEDGER, survey
 from .missing import Missing
 from .patcher import StagedPatcher
-from .recipes import Built, Recipe, assemble, build, inspect_files
+from .recipes import Built, Outputs, Recipe, assemble, build, inspect_files
 from .runs import RUNS
 from .seating import Seating, enrol
 from .staged import stage_clip, stage_diffusion
@@ -49,6 +49,7 @@ def load(
     except StagehandError as error:
         raise error.prefixed(LOADER) from error.__cause__
 
+    _log_notes(outputs)
     models: list[Any] = []
     for output in outputs.values():
         if isinstance(output, Missing):
@@ -69,9 +70,14 @@ def load(
     return models
 
 
+def _log_notes(outputs: Outputs) -> None:
+    """Once each: the roles of a checkpoint share most of theirs."""
+    parts = (part for each in outputs.values() if not isinstance(each, Missing) for part in each[1].parts)
+    for title, note in dict.fromkeys((part.component.title, note) for part in parts for note in part.notes):
+        log.warning("Stagehand: %s: %s.", title, note.message)
+
+
 def _staged(recipe: Recipe, built: Built, limit: Limit) -> Any:
-    for part in built.parts:
-        part.log_notes()
     residencies = {}
     for unit in built.units:
         parts = unit.parts_of(built.parts)

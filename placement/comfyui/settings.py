@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import astuple, dataclass, replace
@@ -18,8 +17,6 @@ from ..runtime.layer import Component
 from .detection import ModelFile
 from .siting import Site, site_of, stage_device
 from .target import Target
-
-log = logging.getLogger(__name__)
 
 _HOLDING = (Stage.OFFLOAD, Stage.ONLOAD, Stage.PREPARING)
 _COMPUTE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -92,10 +89,6 @@ class Settings:
         assert self.compute_dtype is not None
         note = f"{because} {dtype_name(self.compute_dtype)}, so computation_dtype is ComfyUI's choice"
         return replace(self, compute_dtype=None).noting(note)
-
-    def log_notes(self) -> None:
-        for note in self.notes:
-            log.warning("Stagehand: %s: %s.", self.component.title, note.message)
 
 
 def resolve(file: ModelFile, role: Role, target: Target, ids: tuple[str, ...]) -> Settings:

@@ -9,8 +9,7 @@ from . import architectures, workflows
 from .graphs import Graph
 from .models import in_dtype, small_tokenizer
 from .random_weights import write_sparse
-
-Files = tuple[tuple[str, Path], ...]
+from .workflows import Files, Job
 
 
 def write_flux(folder: Path) -> Files:
@@ -46,11 +45,8 @@ def graph(
     if policy is not None:
         loading["policy"] = built.add("StagehandPolicy", **policy)
     loader = workflows.add_loader(built, files, **loading)
-    text = built.add("StagehandTextEncode", clip=loader[1], positive="a lighthouse", negative="blurry")
-    latent = workflows.add_empty_latent(built, width, height, frames)
-    cfg = 5.0 if frames > 1 else 1.0
-    sampler = workflows.add_sampler(built, "StagehandSampler", loader[0], text[0], text[1], latent, 20, cfg)
-    decode = built.add("StagehandVAEDecode", samples=sampler, vae=loader[2])
+    job = Job(files, prompt="a lighthouse", steps=20, cfg=5.0 if frames > 1 else 1.0)
+    (decode,) = workflows.add_stages(built, loader, job, (width, height, frames))["decode"]
     built.add("SaveImage", images=decode, filename_prefix="full_size")
     return built
 

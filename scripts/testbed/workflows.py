@@ -1,5 +1,6 @@
 """One text-to-image job as two graphs that should give the same picture: stock nodes and staged ones."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,6 +8,8 @@ from .graphs import Graph, Link, Node, Prompt
 
 # ComfyUI has a loader for each number of files. The last two take no type.
 CLIP_LOADERS = ("CLIPLoader", "DualCLIPLoader", "TripleCLIPLoader", "QuadrupleCLIPLoader")
+STAGES = ("offload", "onload", "preparing", "computation")
+Files = tuple[tuple[str, Path], ...]
 WAN_14B = (5120, 13824, 40)  # dim, ffn_dim, layers
 
 
@@ -14,7 +17,7 @@ WAN_14B = (5120, 13824, 40)  # dim, ffn_dim, layers
 class Job:
     """`files` pairs each file with its ComfyUI folder: one checkpoint, or a file or more for each role."""
 
-    files: tuple[tuple[str, Path], ...]
+    files: Files
     clip_type: str = "auto"
     prompt: str = "a lighthouse on a cliff at dusk"
     negative: str = "blurry"
@@ -41,22 +44,37 @@ def stock(job: Job) -> Workflow:
     latent = add_empty_latent(graph, job.size, job.size)
     sampler = add_sampler(graph, "KSampler", model, positive[0], negative[0], latent, job.steps, job.cfg)
     decode = graph.add("VAEDecode", samples=sampler, vae=vae)
-    return _finished(graph, "stock", [positive, negative], sampler, decode)
+    return _finished(
+        graph, "stock", {"encode": [positive, negative], "sample": [sampler], "decode": [decode]}
+    )
 
 
 def staged(job: Job, holding: str | None = "disk", ram_gb: float = 0) -> Workflow:
     graph = Graph()
     loader = add_loader(graph, job.files, job.clip_type, holding, ram_gb)
+    return _finished(graph, "staged", add_stages(graph, loader, job, (job.size, job.size)))
+
+
+def add_stages(graph: Graph, loader: Node, job: Job, size: Sequence[int]) -> dict[str, list[Node]]:
+    """`size` is the width, the height and, for a video, the frames."""
     text = graph.add("StagehandTextEncode", clip=loader[1], positive=job.prompt, negative=job.negative)
-    latent = add_empty_latent(graph, job.size, job.size)
+    latent = add_empty_latent(graph, *size)
     sampler = add_sampler(graph, "StagehandSampler", loader[0], text[0], text[1], latent, job.steps, job.cfg)
     decode = graph.add("StagehandVAEDecode", samples=sampler, vae=loader[2])
-    return _finished(graph, "staged", [text], sampler, decode)
+    return {"encode": [text], "sample": [sampler], "decode": [decode]}
+
+
+def vram(devices: str = "auto auto auto auto", dtypes: str = "auto auto auto auto") -> dict[str, str]:
+    """A VRAM Config's eight settings, each group in stage order."""
+    return {
+        **{f"{stage}_device": name for stage, name in zip(STAGES, devices.split(), strict=True)},
+        **{f"{stage}_dtype": name for stage, name in zip(STAGES, dtypes.split(), strict=True)},
+    }
 
 
 def add_loader(
     graph: Graph,
-    files: tuple[tuple[str, Path], ...],
+    files: Files,
     clip_type: str = "auto",
     holding: str | None = "disk",
     ram_gb: float = 0,
@@ -65,14 +83,8 @@ def add_loader(
     """All three holding stages are on `holding`, in the file's dtypes. With None there is no VRAM Config."""
     settings = {}
     if holding:
-        stages = {
-            f"{stage}_{key}": value
-            for stage in ("offload", "onload", "preparing")
-            for key, value in (("device", holding), ("dtype", "disk"))
-        }
-        settings["vram_config"] = graph.add(
-            "StagehandVRAMConfig", **stages, computation_device="cuda", computation_dtype="auto"
-        )
+        stages = vram(f"{holding} {holding} {holding} cuda", "disk disk disk auto")
+        settings["vram_config"] = graph.add("StagehandVRAMConfig", **stages)
     configs = {
         f"model_config_{number}": graph.add("StagehandModelConfig", file=path.name, folder=kind, **settings)
         for number, (kind, path) in enumerate(files, 1)
@@ -119,9 +131,7 @@ def _stock_loaders(graph: Graph, job: Job) -> tuple[Link, Link, Link]:
     return model[0], clip[0], vae[0]
 
 
-def _finished(graph: Graph, name: str, encoders: list[Node], sampler: Node, decode: Node) -> Workflow:
+def _finished(graph: Graph, name: str, stages: dict[str, list[Node]]) -> Workflow:
+    (decode,) = stages["decode"]
     digest = graph.add("TestbedDigest", value=decode)
-    picture = graph.add("SaveImage", images=decode, filename_prefix=name)
-    return Workflow(
-        graph.prompt, {"encode": encoders, "sample": [sampler], "decode": [decode]}, digest, picture
-    )
+    return Workflow(graph.prompt, stages, digest, graph.add("SaveImage", images=decode, filename_prefix=name))
