@@ -23,9 +23,12 @@ class Recent(Generic[T]):
             if key in self._values:
                 self._values.move_to_end(key)
                 return self._values[key]
-        made = make()  # outside the lock: it may take seconds
+        return self.put(key, make())  # made outside the lock: it may take seconds
+
+    def put(self, key: Hashable, value: T) -> T:
+        """Returns what the key has now, which is an earlier value if there was one."""
         with self._lock:
-            value = self._values.setdefault(key, made)
+            value = self._values.setdefault(key, value)
             while len(self._values) > self._size:
                 self._values.popitem(last=False)
             return value

@@ -15,17 +15,13 @@ from testbed import models
 
 
 @pytest.mark.cpu_only
-def test_the_order_is_learned_from_the_first_block():
-    order = LayerOrder([f"blocks.{index}.{name}" for index in range(3) for name in "abc"])
-    for name in ("blocks.0.c", "blocks.0.a", "blocks.0.b", "blocks.1.c"):
+def test_what_ran_corrects_what_was_expected():
+    order = LayerOrder("abcd")
+    order.expect("badc")
+    assert list(order.after("b")) == ["a", "d", "c"]
+    for name in "bd":
         order.ran(name)
-    assert list(order.after("blocks.1.c"))[:5] == [
-        "blocks.1.a",
-        "blocks.1.b",
-        "blocks.2.c",
-        "blocks.2.a",
-        "blocks.2.b",
-    ]
+    assert list(order.after("b")) == ["d", "c"]
 
 
 @pytest.mark.cpu_only
@@ -70,10 +66,10 @@ def test_layers_are_on_their_way_before_they_are_needed(comfy, misses, models_di
         .latent(steps=3)
     )
     assert sum(layer.borrows for layer in staged_models(models.WAN_MEDIUM)[0].layers) > 80
-    assert 0 < missed_so_far[1] < 10  # the first pass, with nothing learned
-    assert len(misses) - missed_so_far[1] <= 1  # the jump back to the first layer
-    # Three passes, one arena read ahead for a fourth, and less than that on wrong guesses.
-    assert bytes_read() < 3 * models.model_path(models_dir, models.WAN_MEDIUM).stat().st_size + 2 * 64 * MIB
+    assert missed_so_far[1] == 1  # the very first layer: the trace gave the order of the rest
+    assert len(misses) <= 2  # and the jump back to it
+    # Three passes, and one arena read ahead for a fourth.
+    assert bytes_read() < 3 * models.model_path(models_dir, models.WAN_MEDIUM).stat().st_size + 65 * MIB
 
 
 @pytest.mark.cpu_only

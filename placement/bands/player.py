@@ -10,7 +10,7 @@ import torch
 
 from ..devices import host
 from ..devices.machine import CPU
-from ..runtime.host_memory import allocate
+from ..runtime.host_memory import empty_like
 from . import operations
 from .schedule import Phase, Schedule, Spans
 from .tape import Fill, Step, Value, Weight
@@ -42,7 +42,7 @@ class _Kept:
 
     def add(self, rows: range, tensor: torch.Tensor, device: torch.device) -> None:
         if device == CPU:  # so that the system gets each strip back as it is dropped
-            copy = allocate(tensor.numel() * tensor.itemsize).view(tensor.dtype).view(tensor.shape)
+            copy = empty_like(tensor)
         else:
             copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
         self._strips[rows] = copy.copy_(tensor)

@@ -17,7 +17,7 @@ from ..planning.footprints import Working
 from ..planning.stage_plan import StagePlan, unbounded
 from ..runtime.meter import used_bytes
 from ..runtime.residency import Residency
-from .memory import LEDGER, card_reserve_bytes, implied_working, on_device
+from .memory import LEDGER, implied_working, on_device
 from .passes.demand import Demand
 from .runs import RUNS, Run
 from .watch import clear_other_cards, watch_cards
@@ -44,8 +44,7 @@ class Pass:
 
     def asked_bytes(self, device: torch.device) -> int:
         """For ComfyUI to clear. It adds a reserve of its own, which may be less than the plan's."""
-        reserve = LEDGER.reserves.get(device, card_reserve_bytes())
-        return self.bytes_on(device) + reserve - int(management.extra_reserved_memory())
+        return self.bytes_on(device) + LEDGER.reserve_bytes(device) - int(management.extra_reserved_memory())
 
 
 _PASSES: weakref.WeakKeyDictionary[Residency, Pass] = weakref.WeakKeyDictionary()

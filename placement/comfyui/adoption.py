@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import comfy.ops
 import torch
 
 from ..config import dtype_name
@@ -52,8 +53,15 @@ def adopt(
             # A layer that no file fills belongs with the one before it.
             adopter = by_file[file := next(filter(None, files), file)]
             slots = [adopter.slot(module, table, attribute) for table, attribute, _ in deferred]
-            layers.append(Layer(name, module, slots, adopter.settings.component))
+            layers.append(Layer(name, module, slots, adopter.settings.component, _only_casts(module)))
     return layers, tuple(adopter.finish() for adopter in by_file.values())
+
+
+def _only_casts(module: torch.nn.Module) -> bool:
+    """Quantised and fp8 layers look at their weight's dtype."""
+    methods = ("forward", "forward_comfy_cast_weights")
+    plain = comfy.ops.disable_weight_init.Linear
+    return all(getattr(type(module), name, None) is getattr(plain, name, NotImplemented) for name in methods)
 
 
 def _realise_tables(module: torch.nn.Module) -> None:

@@ -53,7 +53,7 @@ def merged(
         return _in_pieces(weight, terms, weight if may_overwrite else empty_like(weight))
     expected = by_comfyui()
     if agrees is None and not torch.equal(expected, weight):
-        _AGREES.get_or_make(kind, lambda: _agrees(weight, terms, expected))
+        _AGREES.put(kind, _agrees(weight, terms, expected))
     return expected
 
 

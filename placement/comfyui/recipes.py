@@ -39,6 +39,7 @@ class Recipe:
     role: Role
     parts: tuple[Settings, ...]  # one for each file
     clip_type: Any = None
+    is_stock: bool = False  # it describes what a stock loader builds
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,7 @@ class Runs:
         }
         self._runs.pop(prompt_id)  # a client may choose the id, and use it again
         self._queued.pop(prompt_id)
-        self._queued.get_or_make(prompt_id, lambda: (plan.limit, stock, seating))
+        self._queued.put(prompt_id, (plan.limit, stock, seating))
 
     def report(self, prompt_id: str) -> RunReport | None:
         run = self._runs.get(prompt_id)

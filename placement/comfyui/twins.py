@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -12,9 +13,12 @@ from comfy_execution.utils import get_executing_context
 
 from ..devices.machine import CPU
 from ..recent import Recent
+from ..runtime.layer import Layer
 from ..tracing.tracer import Trace, Tracer
 from ..tracing.weightless import NoRandomness, apart
 from ..weights.file import raising_read_faults
+from ..weights.placeholder import Cell, Placeholder
+from ..weights.source import Zeros
 from .patcher import set_cast_flags
 from .queue import running_prompts
 from .recipes import Built, Recipe, build
@@ -59,9 +63,25 @@ def trace(
     def study(twin: Built) -> Trace:
         tracer = Tracer(on_gpu)
         modules = {layer.name: module for layer in twin.layers if (module := layer.module()) is not None}
-        return tracer.run(modules, lambda: one_pass(twin.stock, tracer))
+        with _without_casts([] if recipe.is_stock else twin.layers, on_gpu):
+            return tracer.run(modules, lambda: one_pass(twin.stock, tracer))
 
-    return studied(_TRACES, recipe, (on_gpu, key), study)
+    return studied(_TRACES, recipe, (on_gpu, recipe.is_stock, key), study)
+
+
+@contextmanager
+def _without_casts(layers: list[Layer], on_gpu: bool) -> Iterator[None]:
+    """The binder spares ComfyUI these casts of whole weights, so the trace must not count them."""
+    tables = (layer.table() for layer in layers)
+    slots = [slot for slot in tables if slot and slot.weights[0].source.dtype.itemsize == 1]
+    slots += [] if on_gpu else filter(None, map(Layer.narrow_weight, layers))
+    try:
+        for slot in slots:
+            slot.bind(Placeholder(Cell(Zeros(slot.weights[0].source.shape, torch.float32))))
+        yield
+    finally:
+        for slot in slots:
+            slot.unbind()
 
 
 def studied(cache: Recent[T | None], recipe: Recipe, key: Hashable, study: Callable[[Built], T]) -> T | None:

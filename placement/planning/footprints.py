@@ -39,7 +39,9 @@ class LayerFootprint:
     places: Places
     held_bytes: int
     resident_bytes: int  # on the compute device, where it is held with its patches merged
-    cast_bytes: int = 0  # for a copy in the dtype that it runs in
+    cast_bytes: int = 0  # for a copy in the dtype that its module has
+    wide_bytes: int = 0  # on the CPU, for a float32 copy that ComfyUI would otherwise make
+    unpack_bytes: int = 0  # for unpacking GGUF's blocks
     merge_bytes: int = 0  # for merging its patches
     borrows: bool = True  # may be streamed through the arena
     fixture: bool = False  # too small to be worth streaming

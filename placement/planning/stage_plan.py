@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from itertools import takewhile
 
 import torch
@@ -47,6 +48,7 @@ class StagePlan:
     needed_bytes: Mapping[torch.device, int]  # what others must make room for
     peak_bytes: Mapping[torch.device, int]  # with optional copies, and the move to offload
     arena_bytes: int
+    cast_buffer_bytes: int
     streamed_bytes: int  # come to the compute device on every pass
     disk_bytes: int  # the part of those that comes from the file
     shortfalls: tuple[Shortfall, ...]
@@ -146,6 +148,7 @@ class _Attempt:
             dict(needed),
             dict((weights + busy) | self._after_offload()),
             arena,
+            self._cast_buffer_bytes,
             sum(layer.held_bytes for layer in streamed),
             on_disk,
             self._refusals() or self._overruns(needed),
@@ -155,6 +158,17 @@ class _Attempt:
     def _arena_device(self) -> torch.device:
         """GPUs without CUDA have only file reads ahead of time."""
         return self.compute if self.compute.type == "cuda" else self.ram
+
+    @cached_property
+    def _cast_buffer_bytes(self) -> int:
+        """A GPU's allocator reuses memory by itself."""
+        running = self.working.layers
+        if self.compute != CPU or not self.working.reads_ahead:
+            return 0
+        users = (
+            layer for layer in self.layers if layer.borrows and (running is None or layer.name in running)
+        )
+        return max((layer.cast_bytes + layer.wide_bytes for layer in users), default=0)
 
     def _place(self, stop_at_first_miss: bool) -> tuple[Homes, int]:
         def beside(busy: Counter[torch.device]) -> Homes:
@@ -201,16 +215,17 @@ class _Attempt:
     def _peak(self, homes: Homes, arena: int) -> Moment:
         """Activations, with the passing copies of the layer that runs at that moment."""
         working, compute = self.working, self.compute
+        lent, buffer = arena if self._arena_device == compute else 0, self._cast_buffer_bytes
         tensors, padded = working.peak.tensor_bytes, working.peak.padded_bytes
-        lent = arena if self._arena_device == compute else 0
         borrowers = {layer.name for layer in self.layers if layer.borrows}
-        # The arena is made when a layer first needs it, which is after a text encoder's embedding table.
+        # Buffers are made when a layer first needs them, which is after a text encoder's embedding table.
         early = (
             set(takewhile(lambda name: name not in borrowers, working.layers or ())) if working.once else ()
         )
         for layer, home in zip(self.layers, homes, strict=True):
             moment = working.peak if working.layers is None else working.layers.get(layer.name)
-            copies = layer.cast_bytes + layer.merge_bytes - (lent if layer.name in early else 0)
+            copies = layer.unpack_bytes + layer.merge_bytes - (lent + buffer if layer.name in early else 0)
+            copies += 0 if buffer and layer.borrows else layer.cast_bytes
             if home == compute and layer.merge_bytes and layer.merges_once:
                 moment = Moment()  # merged once, before anything runs
             elif home != compute and not layer.by_rows and not (layer.borrows and layer.held_bytes <= lent):
@@ -218,7 +233,7 @@ class _Attempt:
             if moment and copies:
                 tensors = max(tensors, moment.tensor_bytes + copies)
                 padded = max(padded, moment.padded_bytes + copies)
-        return Moment(tensors, padded)
+        return Moment(tensors + buffer, padded + buffer)
 
     def _after_offload(self) -> Counter[torch.device]:
         sizes: Counter[torch.device] = Counter()

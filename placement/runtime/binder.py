@@ -9,7 +9,11 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from ..devices.machine import CPU
 from ..errors import StagehandError
+from ..planning.stage_plan import StagePlan
+from .cast_buffer import CastBuffer
+from .host_memory import allocate, empty_like
 from .layer import Layer
 from .ledger import Surroundings
 from .order import LayerOrder
@@ -28,7 +32,9 @@ class Binder:
     ) -> None:
         self._outside_forward = surroundings.outside_forward
         self.waited_s = 0.0
-        self.stream: Stream | None = None
+        self._stream: Stream | None = None
+        self._cast_buffer: CastBuffer | None = None
+        self._cast_buffer_bytes = 0
         self._layers = layers
         self._open_stream = open_stream
         self._opened = False
@@ -37,11 +43,22 @@ class Binder:
         self._depth: dict[Layer, int] = {}
         self.unbind_all()
 
+    def follow(self, plan: StagePlan) -> None:
+        self._cast_buffer_bytes = plan.cast_buffer_bytes
+        if traced := plan.working.layers:
+            borrowers = {layer.name for layer in self._layers if layer.borrows}
+            self._order.expect(name for name in traced if name in borrowers)
+
+    def buffer_bytes(self, device: torch.device) -> int:
+        arena = self._stream.size_bytes if self._stream and self._stream.device == device else 0
+        return arena + (self._cast_buffer.size_bytes if self._cast_buffer and device == CPU else 0)
+
     def bind_resident(self) -> None:
         """For a long run: layers that need no work per call stay bound and unhooked, as in a stock model."""
         for layer in self._layers:
             slots = layer.slots
-            if all(slot.ready or (layer.fixture and not slot.overlay) for slot in slots):
+            is_ready = all(slot.ready or (layer.fixture and not slot.overlay) for slot in slots)
+            if is_ready and not (self._cast_buffer_bytes and layer.narrow_weight()):
                 self._unhook(layer)
                 for slot in slots:
                     slot.bind(slot.value())
@@ -57,7 +74,7 @@ class Binder:
         self._depth.clear()
         for layer in self._layers:
             self.unbind(layer)
-        stream, self.stream, self._opened = self.stream, None, False
+        stream, self._stream, self._cast_buffer, self._opened = self._stream, None, None, False
         if stream:
             stream.close()
 
@@ -71,29 +88,42 @@ class Binder:
                 f"{layer.component.title} comes from a Stagehand Loader, which cannot train: a layer's "
                 "weights are gone before the backward pass. Load this model with a stock loader."
             )
-        fetched, start = {}, time.perf_counter()
-        if not layer.borrows and args and (table := layer.table()):
+        start, changed = time.perf_counter(), None
+        if layer.borrows:
+            self._bind_borrowed(layer, args)
+        elif args and (table := layer.table()):
             wanted, places = args[0].unique(return_inverse=True)
             table.bind(table.rows(wanted))
-            self.waited_s += time.perf_counter() - start
-            return places, *args[1:]
-        if layer.borrows:
-            self._order.ran(layer.name)
-            if not self._opened:
-                self.stream, self._opened = self._open_stream(self._order), True
-            if self.stream:
-                fetched = self.stream.acquire(layer)
-        for slot in layer.slots:
-            slot.bind(slot.value(fetched.get(slot)))
+            changed = places, *args[1:]
+        else:
+            for slot in layer.slots:
+                slot.bind(slot.value())
         self.waited_s += time.perf_counter() - start
-        return None
+        return changed
+
+    def _bind_borrowed(self, layer: Layer, args: tuple[Any, ...]) -> None:
+        self._order.ran(layer.name)
+        if not self._opened:
+            self._stream, self._opened = self._open_stream(self._order), True
+            self._cast_buffer = CastBuffer(self._cast_buffer_bytes) if self._cast_buffer_bytes else None
+        fetched = self._stream.acquire(layer) if self._stream else {}
+        memory = self._cast_buffer.lend(layer) if self._cast_buffer else allocate
+        is_wide = self._cast_buffer and args and getattr(args[0], "dtype", None) == torch.float32
+        narrow = layer.narrow_weight() if is_wide else None
+        for slot in layer.slots:
+            value = slot.value(fetched.get(slot), memory)
+            if slot is narrow and value.is_cpu:  # exact, so ComfyUI's own cast would give the same
+                value = torch.nn.Parameter(empty_like(value, torch.float32, memory).copy_(value), False)
+            slot.bind(value)
 
     def _leave(self, layer: Layer, args: tuple[Any, ...]) -> None:
         self._depth[layer] = max(0, self._depth.get(layer, 0) - 1)
         if not self._depth[layer]:
             self.unbind(layer)
-            if self.stream:
-                self.stream.release(layer)
+            if self._stream:
+                self._stream.release(layer)
+            if self._cast_buffer:
+                self._cast_buffer.release(layer)
 
     def _hook(self, layer: Layer) -> None:
         module = layer.module()

@@ -6,6 +6,7 @@ import contextlib
 import logging
 import mmap
 import sys
+from collections.abc import Callable
 
 import torch
 
@@ -13,6 +14,8 @@ from ..devices.machine import CPU
 from ..units import KIB
 
 log = logging.getLogger(__name__)
+
+Allocate = Callable[[int], torch.Tensor]
 
 _MIN_MAPPED_BYTES = 256 * KIB
 _PORTABLE = 1  # cudaHostRegisterPortable: locked for every card
@@ -71,10 +74,11 @@ def allocate(size_bytes: int, pinner: Pinner | None = None) -> torch.Tensor:
     return buffer
 
 
-def empty_like(like: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """In torch's own memory, page faults would take longer than filling it."""
+def empty_like(
+    like: torch.Tensor, dtype: torch.dtype | None = None, memory: Allocate = allocate
+) -> torch.Tensor:
     dtype = dtype or like.dtype
-    return allocate(like.numel() * dtype.itemsize).view(dtype).view(like.shape)
+    return memory(like.numel() * dtype.itemsize).view(dtype).view(like.shape)
 
 
 def _map(size_bytes: int) -> _Mapping | None:

@@ -11,10 +11,12 @@ from ..devices.machine import CPU
 from ..planning.footprints import LayerFootprint, Places
 from ..units import MIB
 from ..weights.unpacking import scratch_bytes
+from .arena import aligned
 from .host_memory import Pinner
 from .slot import Slot
 
 _MAX_FIXTURE_BYTES = MIB
+_WIDE_BYTES = torch.float32.itemsize
 # ComfyUI merges in up to float32 and holds the weight, the difference and a scaled difference at once.
 _MERGE_BYTES_PER_ELEMENT = 12
 
@@ -28,7 +30,11 @@ class Component:
 
 
 class Layer:
-    def __init__(self, name: str, module: torch.nn.Module, slots: list[Slot], component: Component) -> None:
+    def __init__(
+        self, name: str, module: torch.nn.Module, slots: list[Slot], component: Component, only_casts: bool
+    ) -> None:
+        """`only_casts` says that the module does no more to its weight than cast it to its input's dtype."""
+        self._only_casts = only_casts
         self.name = name
         self.module = weakref.ref(module)
         self.all_slots = slots
@@ -46,24 +52,35 @@ class Layer:
         return [slot for slot in self.all_slots if slot.managed]
 
     def table(self) -> Slot | None:
-        """Its one slot, if it is a packed embedding table that can be read row by row."""
+        """Its one slot, if it is an embedding table of which a call needs only the rows that it looks up."""
         module = self.module()
         if not isinstance(module, torch.nn.Embedding) or module.padding_idx is not None:
             return None
         if len(slots := self.slots) != 1:
             return None
         slot, packing = slots[0], slots[0].weights[0].packing
-        is_plain = not (slot.patch or slot.overlay or getattr(module, "weight_function", None))
-        return slot if packing and is_plain and module.embedding_dim % packing.block_values == 0 else None
+        if slot.patch or slot.overlay or getattr(module, "weight_function", None) or not slot.is_plain:
+            return None
+        if packing:
+            return None if module.embedding_dim % packing.block_values else slot
+        return None if self.fixture else slot
+
+    def narrow_weight(self) -> Slot | None:
+        """The slot that the module would itself cast to float32 for a float32 input, in fresh memory."""
+        module = self.module()
+        casts = self._only_casts and getattr(module, "comfy_cast_weights", False)
+        if not casts or "forward" in vars(module):
+            return None
+        slot = next((slot for slot in self.slots if slot.name == "weight" and slot.is_plain), None)
+        return slot if slot and slot.weights[0].source.dtype.itemsize < _WIDE_BYTES else None
 
     def footprint(self, places: Places, to_patch: Container[str] = ()) -> LayerFootprint:
         """`to_patch` names weights that will get a patch, as the model's state dict does."""
         slots = self.slots
         patched = [slot for slot in slots if slot.patch or f"{self.name}.{slot.name}" in to_patch]
         packed = [slot for slot in slots if slot.is_packed]
-        by_rows = bool(packed) and not patched and self.table() is not None
-        cast_bytes = sum(slot.ready_bytes for slot in slots if slot.ready_bytes != slot.held_bytes)
-        cast_bytes += sum(scratch_bytes(math.prod(slot.weights[0].source.shape)) for slot in packed)
+        by_rows, narrow = not patched and self.table() is not None, self.narrow_weight()
+        whole = [] if by_rows else slots
         return LayerFootprint(
             name=self.name,
             title=self.component.title,
@@ -73,7 +90,9 @@ class Layer:
                 slot.ready_bytes if slot in patched and slot not in packed else slot.held_bytes
                 for slot in slots
             ),
-            cast_bytes=0 if by_rows else cast_bytes,
+            cast_bytes=sum(aligned(slot.ready_bytes) for slot in whole if slot.is_cast),
+            wide_bytes=aligned(_WIDE_BYTES * _numel(narrow)) if narrow else 0,
+            unpack_bytes=sum(scratch_bytes(_numel(slot)) for slot in whole if slot.is_packed),
             merge_bytes=sum(_MERGE_BYTES_PER_ELEMENT * slot.table[slot.name].numel() for slot in patched),
             borrows=self.borrows,
             fixture=self.fixture,
@@ -97,3 +116,7 @@ class Layer:
     def drop(self, device: torch.device) -> None:
         for slot in self.all_slots:
             slot.drop(device)
+
+
+def _numel(slot: Slot) -> int:
+    return math.prod(slot.weights[0].source.shape)

@@ -71,9 +71,7 @@ class Residency:
             self._compute_on(device)
 
     def bytes_on(self, device: torch.device) -> int:
-        stream = self._binder.stream
-        buffers = stream.size_bytes if stream and stream.device == device else 0
-        return buffers + sum(layer.bytes_on(device) for layer in self.layers)
+        return self._binder.buffer_bytes(device) + sum(layer.bytes_on(device) for layer in self.layers)
 
     def devices(self) -> set[torch.device]:
         """Every device that this model may come to hold weights on."""
@@ -118,6 +116,7 @@ class Residency:
         self._ledger.touch(self)
         self.plan = plan
         self._compute_on(device)
+        self._binder.follow(plan)
         start = time.perf_counter()
         # Cards first: what they evict may land in RAM.
         for each in sorted(plan.needed_bytes, key=lambda each: each == CPU):

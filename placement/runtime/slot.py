@@ -14,7 +14,7 @@ from ..devices.machine import CPU
 from ..weights.placeholder import Cell, Placeholder
 from ..weights.source import Held, Source, Unpacked, cast, uncast
 from ..weights.unpacking import unpack
-from .host_memory import Pinner, allocate, empty_like
+from .host_memory import Allocate, Pinner, allocate, empty_like
 from .transfer import copy_to
 
 Merge = Callable[["Slot", torch.Tensor], torch.Tensor]
@@ -48,16 +48,15 @@ class Weight(Cell):
         slot = self._owner()
         return super().read(device) if slot is None else slot.read(slot.weights.index(self), device)
 
-    def widened(self, held: torch.Tensor) -> torch.Tensor:
+    def widened(self, held: torch.Tensor, memory: Allocate = allocate) -> torch.Tensor:
         """Values in the dtype that the layer has. From blocks they are as many rows as those make."""
         if self.packing:
             first, *others = self._casts or [self.source.dtype]
-            # In torch's own memory, page faults would take longer than the unpacking.
-            held = reduce(torch.Tensor.to, others, unpack(held, self.packing, first, allocate))
+            held = reduce(torch.Tensor.to, others, unpack(held, self.packing, first, memory))
             return held.view(-1, *self.source.shape[1:])
-        if held.dtype == self.source.dtype:
-            return held
-        return empty_like(held, self.source.dtype).copy_(held) if held.is_cpu else held.to(self.source.dtype)
+        if held.dtype == self.source.dtype or not held.is_cpu:
+            return held.to(self.source.dtype)
+        return empty_like(held, self.source.dtype, memory).copy_(held)
 
     def write(self, source: Source) -> None:
         self.source, self.held, self.packing = source, source, None
@@ -121,11 +120,21 @@ class Slot:
         return self.weights[0].packing is not None
 
     @property
+    def is_cast(self) -> bool:
+        """Whether each call needs a copy in another dtype than it is held in."""
+        return self.held_bytes != self.ready_bytes
+
+    @property
+    def is_plain(self) -> bool:
+        """Not one of ComfyUI's quantised tensors."""
+        return not hasattr(self._built, "__tensor_flatten__")
+
+    @property
     def ready(self) -> bool:
         """Whether the layer can compute with a copy as it is."""
         if self.overlay or self.patch or self.is_packed:
             return self.merged is not None and not self.overlay
-        return self.device in self.copies and self.held_bytes == self.ready_bytes and not self._channels_last
+        return self.device in self.copies and not self.is_cast and not self._channels_last
 
     def is_on(self, device: torch.device) -> bool:
         return device in self.copies or (device == self.device and self.merged is not None)
@@ -170,23 +179,26 @@ class Slot:
         if self.managed:
             self.table[self.name] = self._resting
 
-    def value(self, fetched: Sequence[torch.Tensor] | None = None) -> torch.Tensor:
+    def value(
+        self, fetched: Sequence[torch.Tensor] | None = None, memory: Allocate = allocate
+    ) -> torch.Tensor:
         """What the layer computes with. `fetched` are unpatched values that a stream has brought."""
-        value = self._patched(fetched) if self.merged is None else self.merged
+        value = self._patched(fetched, memory) if self.merged is None else self.merged
         return self.overlay(self, value) if self.overlay else value
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
-        """Some rows of a packed table, on the compute device. The rest is neither read nor unpacked."""
+        """Some rows of a table, on the compute device. The rest is neither read nor cast."""
         weight = self.weights[0]
         row_bytes = weight.held.size_bytes // weight.source.shape[0]
         if self.copies:
-            table = self.copies.get(self.device, next(iter(self.copies.values())))[0].view(-1, row_bytes)
-            packed = table[indices.to(table.device)]
+            (table,) = self.copies.get(self.device, next(iter(self.copies.values())))
+            found = table.view(torch.uint8).view(-1, row_bytes)[indices.to(table.device)]
         else:
-            packed = torch.empty((len(indices), row_bytes), dtype=torch.uint8, device=CPU)
-            for row, index in zip(packed, indices.tolist(), strict=True):
-                weight.held.read_into(row, index * row_bytes)
-        return self._assemble([weight.widened(packed.to(self.device).view(-1))])
+            found, source = torch.empty((len(indices), row_bytes), dtype=torch.uint8), weight.held.opened()
+            for row, index in zip(found.view(source.dtype), indices.tolist(), strict=True):
+                source.read_into(row, index * len(row))
+        held = found.to(self.device).view(weight.held.dtype)
+        return self._assemble([weight.widened(held.view(-1) if self.is_packed else held)])
 
     def bind(self, value: torch.Tensor) -> None:
         self.table[self.name] = self._bound = value
@@ -210,16 +222,17 @@ class Slot:
         """A stand-in that no later patch or edit reaches, for merging into other models."""
         return self._stand_in([Cell(weight.source) for weight in self.weights], CPU)
 
-    def _patched(self, fetched: Sequence[torch.Tensor] | None) -> torch.Tensor:
+    def _patched(self, fetched: Sequence[torch.Tensor] | None, memory: Allocate = allocate) -> torch.Tensor:
         kept = self.copies.get(self.device)
         held = fetched or kept or [copy_to(each, self.device) for each in self.sources()]
+        pairs = zip(held, self.weights, strict=True)
         value = self._assemble(
-            [self._widened(h.to(self.device), w) for h, w in zip(held, self.weights, strict=True)]
+            [self._widened(each.to(self.device), weight, memory) for each, weight in pairs]
         )
-        return self.patch.merge(self, value, held is not kept) if self.patch else value
+        return self.patch.merge(self, value, held is not kept or self.is_cast) if self.patch else value
 
-    def _widened(self, held: torch.Tensor, weight: Weight) -> torch.Tensor:
-        value = weight.widened(held)
+    def _widened(self, held: torch.Tensor, weight: Weight, memory: Allocate = allocate) -> torch.Tensor:
+        value = weight.widened(held, memory)
         return value.to(memory_format=torch.channels_last) if self._channels_last else value
 
     def _make_resting(self) -> None:

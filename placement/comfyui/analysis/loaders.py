@@ -116,7 +116,7 @@ def stock_loader(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[A
         if isinstance(output, tuple):
             unit = whole(output[1].layers, output[0].parts)
             footprint = reading.add_component(component_footprint(node.id, *output, unit, managed=False))
-            models.append(Model(footprint, *output))
+            models.append(Model(footprint, replace(output[0], is_stock=True), output[1]))
         else:
             models.append(UNKNOWN)
     _warn_of_overlap(reading, node, [each.footprint for each in models if isinstance(each, Model)])
