@@ -21,11 +21,10 @@ def main() -> int:
     environment.enter()
     comfyui.import_comfyui(comfyui.locate(), ["--cpu"])
     from testbed import models, soaking
-    from testbed.server import ComfyServer, ServerError
+    from testbed.server import ComfyServer, ServerError, on_virtual_cards
 
     models.write_small_models(folder := comfyui.CACHE / "test-models")
-    virtual = [comfyui.ROOT / "tests/virtual_gpu/serve.py", "--cards-mb", "8192,4096", "--comfyui"]
-    launcher = [*map(str, virtual), str(comfyui.locate()), "--"] if options.device == "virtual" else None
+    launcher = on_virtual_cards() if options.device == "virtual" else None
     try:
         with ComfyServer(
             comfyui.CACHE / "soak", ["--cpu"] * (options.device == "cpu"), launcher, folder
@@ -37,9 +36,8 @@ def main() -> int:
         sys.exit(f"error: {error}")
     print("\n" + ", ".join(f"{count} {end}" for end, count in outcome.ends.most_common()))
     for when, level in zip(("After the warm-up", "At the end"), outcome.levels, strict=True):
-        print(
-            f"{when}: {level.resident_bytes >> 20:,} MiB, {level.threads} threads, {level.files} open files"
-        )
+        private_mib = level.private_bytes >> 20
+        print(f"{when}: {private_mib:,} MiB private, {level.threads} threads, {level.files} open files")
     faults = outcome.faults + ["The stream raced."] * ("STREAM RACE" in server.log)
     return benchmarking.verdict(
         dict.fromkeys(faults, False) or {"every picture is right, and nothing grew": True}

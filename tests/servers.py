@@ -1,11 +1,8 @@
 """A real server for the pass that is running."""
 
 import contextlib
-from pathlib import Path
 
-import virtual_gpu
-from testbed import comfyui
-from testbed.server import ComfyServer
+from testbed.server import ComfyServer, on_virtual_cards
 
 
 @contextlib.contextmanager
@@ -14,9 +11,7 @@ def serving(config, folder, models_dir, *card_options, machine=None):
     if (machine or config.option.machine) == "cpu":
         flags.append("--cpu")
     else:
-        options = [*card_options, *["--dynamic-vram"] * config.option.dynamic_vram]
-        script = Path(virtual_gpu.__file__).with_name("serve.py")
-        launcher = [script, "--cards-mb", "8192,4096", *options, "--comfyui", comfyui.locate(), "--"]
+        launcher = on_virtual_cards(*card_options, *["--dynamic-vram"] * config.option.dynamic_vram)
     with ComfyServer(folder, flags, launcher, models_dir) as server:
         assert ("DynamicVRAM support detected" in server.log) == ("--dynamic-vram" in (launcher or ()))
         yield server

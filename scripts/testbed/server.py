@@ -100,6 +100,12 @@ class Run:
         return self.output(node)["digest"][0]
 
 
+def on_virtual_cards(*options: str) -> list[str | Path]:
+    """A launcher for a server with two."""
+    script = ROOT / "tests" / "virtual_gpu" / "serve.py"
+    return [script, "--cards-mb", "8192,4096", *options, "--comfyui", locate(), "--"]
+
+
 class ComfyServer:
     """A context manager. `launcher` is what Python runs in place of ComfyUI's main.py, before the flags.
 
@@ -212,7 +218,8 @@ class ComfyServer:
         """Fills the base directory, and returns the file that lists the model folders."""
         for name, folder in PACKS.items():
             shim = self.base_dir / "custom_nodes" / name / "__init__.py"
-            if not shim.exists():
+            # An earlier shim may lead to where the project was before it was moved or copied.
+            if not shim.exists() or shim.read_text("utf-8").startswith(SHIM.partition("\n")[0]):
                 shim.parent.mkdir(parents=True, exist_ok=True)
                 shim.write_text(SHIM.format(folder=str(folder)), encoding="utf-8")
         sections = {

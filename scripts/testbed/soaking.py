@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import psutil
@@ -15,7 +15,7 @@ from . import models
 from .graphs import Graph
 from .memory import MIB
 from .server import ComfyServer, Refused
-from .workflows import add_empty_latent, add_sampler
+from .workflows import add_empty_latent, add_sampler, vram
 
 GROWTH_LIMIT_MIB = 100
 HANG_SECONDS = 300
@@ -58,7 +58,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Level:
-    resident_bytes: int
+    private_bytes: int  # without library pages, which the system drops when it likes and would hide growth
     threads: int
     files: int
 
@@ -191,15 +191,7 @@ def _stock_models(graph: Graph, picture: Picture) -> tuple[Any, Any, Any]:
 def _stagehand_models(graph: Graph, picture: Picture, placement: Placement) -> tuple[Any, Any, Any]:
     add, settings, options = graph.add, {}, {}
     if placement.plan:
-        stages = zip(
-            ("offload", "onload", "preparing", "computation"), [*placement.plan.split(), "cuda"], strict=True
-        )
-        inputs = {
-            f"{stage}_{key}": value
-            for stage, device in stages
-            for key, value in (("device", device), ("dtype", "auto"))
-        }
-        settings["vram_config"] = add("StagehandVRAMConfig", **inputs)
+        settings["vram_config"] = add("StagehandVRAMConfig", **vram(f"{placement.plan} cuda"))
     if placement.vram_gb:
         options["vram_limit"] = add("StagehandVRAMLimit", vram_gb=placement.vram_gb, ram_gb=0)
     if placement.mode:
@@ -217,19 +209,16 @@ def _level(server: ComfyServer) -> Level:
     """Each time after the same small run, which takes the place of all that ComfyUI had cached."""
     picture = Picture("wan", models.WAN, False, 32)
     for number, staged_nodes in enumerate((False, True)):
-        server.run(
-            _graph(
-                picture, replace(Placement("disk disk disk"), staged_nodes=staged_nodes), (1 << 29) + number
-            )
-        )
+        server.run(_graph(picture, Placement("disk disk disk", staged_nodes), (1 << 29) + number))
     time.sleep(2)  # ComfyUI collects garbage after it says that it is done
     process = psutil.Process(server.pid)
     files = process.num_fds() if hasattr(process, "num_fds") else len(process.open_files())
-    return Level(server.memory.resident_bytes(), process.num_threads(), files)
+    private_bytes = server.memory.resident_bytes() - server.memory.mapped_bytes()
+    return Level(private_bytes, process.num_threads(), files)
 
 
 def _growth(before: Level, after: Level) -> list[str]:
-    grown_mib = (after.resident_bytes - before.resident_bytes) / MIB
+    grown_mib = (after.private_bytes - before.private_bytes) / MIB
     faults = {
         f"Memory grew by {grown_mib:.0f} MiB.": grown_mib > GROWTH_LIMIT_MIB,
         f"Threads went from {before.threads} to {after.threads}.": after.threads > before.threads,
