@@ -15,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 from testbed import benchmarking, comfyui, environment, workflows
 from testbed.arguments import whole_number
 
-HEATS = ("peers", "budgets", "capped", "picture")
+HEATS = ("starts", "peers", "budgets", "capped", "picture")
 LORA_RANK = 32
 PICTURE_SIDE = 368  # 529 tokens
 PLOT = comfyui.CACHE / "budgets.png"
@@ -25,7 +25,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = benchmarking.argument_parser(__doc__)
     add = parser.add_argument
     add("--only", choices=HEATS, action="append", help="may be repeated; capped needs a card")
-    add("--rounds", type=whole_number(), default=5, help="default %(default)s")
+    add("--rounds", type=whole_number(), default=6, help="default %(default)s; half as many of fresh starts")
     add("--tokens", type=whole_number(16, 16), help="default 512, and 8192 on a card")
     add("--blocks", type=whole_number(10, 10), default=30, help="default %(default)s")
     add(
@@ -93,11 +93,13 @@ def main() -> int:
     dtype, tokens = torch.bfloat16 if has_bfloat16 else torch.float32, options.tokens or 512 * 16**on_card
     benchmarking.print_machine([] if on_card else ["--cpu"])
     print(f"{torch.cuda.get_device_name() if on_card else 'No card'}, {dtype}, {tokens} tokens")
-    chosen = options.only or HEATS
+    chosen, fresh_rounds = options.only or HEATS, -(-options.rounds // 2)
     targets: dict[str, bool] = {}
     with benchmarking.models_folder(options.models) as folder:
         path = write_wan(folder, options.blocks, dtype)
         setup = Setup(path, options.blocks, tokens, "cuda" if on_card else "cpu", dtype)
+        if "starts" in chosen:
+            targets |= heats.starts(setup, fresh_rounds)
         if "peers" in chosen:
             lora = folder / "loras" / "wan_lora.safetensors"
             models.write_wan_lora(lora, architectures.wan(*WAN, options.blocks), LORA_RANK)
@@ -111,7 +113,7 @@ def main() -> int:
         elif "capped" in chosen:
             print("\nThe capped heat is skipped: it needs a CUDA card.")
         if "picture" in chosen:
-            targets |= first_picture(folder, options.steps, max(1, options.rounds // 2), on_card)
+            targets |= first_picture(folder, options.steps, fresh_rounds, on_card)
     return benchmarking.verdict(targets)
 
 

@@ -18,12 +18,15 @@ from testbed.memory import ResidentMeter
 from .tools import Load, Setup, Step, streamed_bytes
 
 CAN_DROP = hasattr(os, "posix_fadvise")
+# A virtual machine goes on to hand dropped pages to its host, which is no part of any tool's step.
+_SETTLE_SECONDS = 4
 
 
 def drop_cache(path: Path) -> None:
     with path.open("rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    time.sleep(_SETTLE_SECONDS)
 
 
 def read_seconds(path: Path) -> float:
@@ -70,7 +73,7 @@ class Entrant:
         elif self.setup.holding == "disk":
             read_seconds(self.setup.path)
         before = self._disk_bytes()
-        self.result.seconds.setdefault(cache, []).append(self._ask())
+        self.result.seconds.setdefault(cache, []).append(self.ask(self.result))
         self.result.disk_bytes.setdefault(cache, []).append(self._disk_bytes() - before)
 
     def close(self) -> None:
@@ -92,18 +95,16 @@ class Entrant:
         start = time.perf_counter()
         self._pipe.send("load")
         try:
-            self._ask()
+            self.ask(self.result)
         finally:
             done.set()
         self.result.first_step_s = time.perf_counter() - start
 
-    def _ask(self) -> float:
-        self._pipe.send("step")
-        seconds, digest, self.result.norm, self.result.card_bytes, self.result.streamed_bytes = (
-            self._pipe.recv()
-        )
-        self.result.digests.add(digest)
-        self.result.peak_bytes = max(self.result.peak_bytes, self._meter.take_peak_bytes() - self._idle_bytes)
+    def ask(self, result: Result, lodger: bool = False) -> float:
+        self._pipe.send(lodger)
+        seconds, digest, result.norm, result.card_bytes, result.streamed_bytes = self._pipe.recv()
+        result.digests.add(digest)
+        result.peak_bytes = max(result.peak_bytes, self._meter.take_peak_bytes() - self._idle_bytes)
         return float(seconds)
 
     def _private_bytes(self) -> int:
@@ -113,9 +114,21 @@ class Entrant:
         return int(self._watched.io_counters().read_bytes) if CAN_DROP else 0
 
 
+class Lodger:
+    """A resident model in another entrant's process. Only its step times mean anything."""
+
+    def __init__(self, host: Entrant) -> None:
+        self._host, self.result = host, Result()
+        host.ask(self.result, lodger=True)
+
+    def step(self, cache: str) -> None:
+        self.result.seconds.setdefault(cache, []).append(self._host.ask(self.result, lodger=True))
+
+
 def _work(tool: Callable[[Setup], Load], setup: Setup, pipe: Any) -> None:
-    def serve(step: Step) -> None:
-        while pipe.recv():
+    def serve(*steps: Step) -> None:
+        while True:
+            step = steps[pipe.recv()]
             start = time.perf_counter()
             result = step().float().cpu()  # which waits for a card
             seconds = time.perf_counter() - start

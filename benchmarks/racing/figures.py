@@ -1,6 +1,6 @@
 """Tables and the plot."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -28,11 +28,18 @@ class Ratio:
         return median(self.values)
 
 
-def print_memory(results: Mapping[str, Result]) -> None:
-    print(f"\n{'':34}{'first step, s':>14}{'peak MiB':>10}{'private':>9}{'card':>7}")
-    for name, each in results.items():
-        sizes = f"{each.peak_bytes / MIB:10,.0f}{each.private_bytes / MIB:9,.0f}{each.card_bytes / MIB:7,.0f}"
-        print(f"{name:34}{each.first_step_s:14.1f}{sizes}")
+def print_starts(starts: Mapping[str, Sequence[Result]]) -> None:
+    def spread(values: Sequence[float]) -> str:
+        return f"{median(values):,.0f} ({min(values):,.0f} to {max(values):,.0f})".rjust(26)
+
+    titles = ("first step, s", "peak, MiB", "private", "card")
+    print(f"\n{'':20}" + "".join(title.rjust(26) for title in titles))
+    for name, results in starts.items():
+        rows = [
+            (each.first_step_s, each.peak_bytes / MIB, each.private_bytes / MIB, each.card_bytes / MIB)
+            for each in results
+        ]
+        print(f"{name:20}" + "".join(map(spread, zip(*rows, strict=True))), flush=True)
 
 
 def print_steps(ratios: Mapping[str, Ratio]) -> None:

@@ -5,18 +5,20 @@ import logging
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from testbed import comfyui
+from testbed.workflows import vram
 
 WAN = (1536, 8960)  # dim and ffn_dim of Wan 2.1 1.3B
 TEXT_TOKENS = 512  # Wan pads its prompts to that
 
 Step = Callable[[], torch.Tensor]
-Serve = Callable[[Step], None]  # returns once no more steps are wanted
+Serve = Callable[..., None]  # takes a tool's step and perhaps a lodger's, and never returns
 Load = Callable[[Serve], None]
 
 
@@ -39,6 +41,7 @@ class Setup:
 
 
 def stock(setup: Setup) -> Load:
+    """Its lodger is the peers' resident model, on the same tensors: a third copy would not fit in RAM."""
     flags = []
     if setup.budget_gb:
         total_gb = torch.cuda.get_device_properties(0).total_memory / (1 << 30)
@@ -49,7 +52,8 @@ def stock(setup: Setup) -> Load:
     def load(serve: Serve) -> None:
         (model,) = nodes.UNETLoader().load_unet(setup.path.name, "default")
         run = sampler.execute if hasattr(sampler, "define_schema") else sampler().sample
-        _sample(run, model, setup, serve)
+        lodger = cache(lambda: _peers_resident(model.model.diffusion_model.state_dict(), setup))
+        _sample(run, model, setup, lambda step: serve(step, lambda: lodger()()))
 
     return load
 
@@ -62,9 +66,7 @@ def stagehand(setup: Setup) -> Load:
         comfyui.import_from_pack(f"nodes.{n}") for n in ("configs", "loader", "samplers")
     )
     holding = setup.holding or "cuda"
-    devices = {"offload": holding, "onload": holding, "preparing": "cuda" if setup.budget_gb else holding}
-    settings = {f"{stage}_device": device for stage, device in (devices | {"computation": "cuda"}).items()}
-    settings |= {name.replace("device", "dtype"): "auto" for name in settings}
+    settings = vram(f"{holding} {holding} {'cuda' if setup.budget_gb else holding} cuda")
     on_card = setup.device != "cpu"
     # On a card, weights that wait in RAM are page-locked, as stock's are.
     limit = (setup.budget_gb, 0, 8 if holding == "cpu" else -1) if on_card else (0, setup.budget_gb, -1)
@@ -101,6 +103,7 @@ def _start_comfyui(setup: Setup, flags: list[str]) -> Any:
 def _sample(node: Callable[..., Any], model: Any, setup: Setup, serve: Serve) -> None:
     """One real sampling run, whose steps are taken when they are asked for."""
     import comfy.samplers
+    from comfy_execution.utils import CurrentNodeContext
     from comfy_extras.nodes_custom_sampler import Guider_Basic, Noise_EmptyNoise
 
     def stepper(denoiser: Any, x: torch.Tensor, sigmas: torch.Tensor, extra_args: Any, **rest: Any) -> Any:
@@ -111,7 +114,8 @@ def _sample(node: Callable[..., Any], model: Any, setup: Setup, serve: Serve) ->
     guider = Guider_Basic(model)
     guider.set_conds([[text, {}]])
     sampling = {"sampler": comfy.samplers.KSAMPLER(stepper), "sigmas": torch.tensor([0.5, 0.0])}
-    node(noise=Noise_EmptyNoise(), guider=guider, latent_image={"samples": latent}, **sampling)
+    with CurrentNodeContext("benchmark", "1"):  # as in a server, where Stagehand also measures the stage
+        node(noise=Noise_EmptyNoise(), guider=guider, latent_image={"samples": latent}, **sampling)
 
 
 def diffsynth(setup: Setup) -> Load:
@@ -119,18 +123,13 @@ def diffsynth(setup: Setup) -> Load:
     from diffsynth.core import load_model
 
     model_class, config = _peer_model(setup)
-    options: dict[str, Any] = {"use_disk_map": True}  # which copies the weights out of the file
-    if setup.holding:
-        classes = VRAM_MANAGEMENT_MODULE_MAPS[f"{model_class.__module__}.WanModel"]
-        held = {
-            f"{stage}_{key}": "disk"
-            for stage in ("offload", "onload", "preparing")
-            for key in ("device", "dtype")
-        }
-        options = {
-            "module_map": {_named(source): _named(target) for source, target in classes.items()},
-            "vram_config": held | {"computation_device": setup.device, "computation_dtype": setup.dtype},
-        }
+    classes = VRAM_MANAGEMENT_MODULE_MAPS[f"{model_class.__module__}.WanModel"]
+    stages = ("offload", "onload", "preparing")
+    held = {f"{stage}_{key}": "disk" for stage in stages for key in ("device", "dtype")}
+    options: dict[str, Any] = {
+        "module_map": {_named(source): _named(target) for source, target in classes.items()},
+        "vram_config": held | {"computation_device": setup.device, "computation_dtype": setup.dtype},
+    }
 
     def load(serve: Serve) -> None:
         model = load_model(model_class, str(setup.path), config, setup.dtype, setup.device, **options)
@@ -165,6 +164,16 @@ def accelerate(setup: Setup) -> Load:
         serve(_peer_step(model, setup))
 
     return load
+
+
+def _peers_resident(weights: dict[str, torch.Tensor], setup: Setup) -> Step:
+    from accelerate import init_empty_weights
+
+    model_class, config = _peer_model(setup)
+    with init_empty_weights():
+        model = model_class(**config).eval()
+    model.load_state_dict({name: each.to(setup.dtype) for name, each in weights.items()}, assign=True)
+    return _peer_step(model, setup)
 
 
 def _peer_model(setup: Setup) -> tuple[Any, dict[str, Any]]:
