@@ -179,8 +179,11 @@ def test_a_model_larger_than_its_card_runs(comfy, machine):
 
 
 def test_two_stages_on_the_cpu_share_one_copy(comfy, models_dir):
+    def weights():
+        seen.append({**held_bytes(), "cpu": held_bytes()["cpu"] - staged_models()[-1].plan.cast_buffer_bytes})
+
     seen = []
-    comfy.run(*Job("wan", vram("cpu cpu cpu cpu")).each_step(lambda: seen.append(held_bytes())).latent())
+    comfy.run(*Job("wan", vram("cpu cpu cpu cpu")).each_step(weights).latent())
     assert seen[-1] == held_bytes()
     assert 0.9 < seen[-1]["cpu"] / models.model_path(models_dir, models.WAN).stat().st_size <= 1
 

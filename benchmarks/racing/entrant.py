@@ -3,6 +3,7 @@
 import hashlib
 import multiprocessing
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -61,7 +62,7 @@ class Entrant:
         self._process = context.Process(target=_work, args=(tool, setup, theirs), daemon=True)
         self._process.start()
         theirs.close()
-        self._pipe.recv()
+        self._receive()
         assert self._process.pid
         self._watched, self._meter = psutil.Process(self._process.pid), ResidentMeter(self._process.pid)
         self._idle_bytes = self._meter.resident_bytes()
@@ -102,10 +103,16 @@ class Entrant:
 
     def ask(self, result: Result, lodger: bool = False) -> float:
         self._pipe.send(lodger)
-        seconds, digest, result.norm, result.card_bytes, result.streamed_bytes = self._pipe.recv()
+        seconds, digest, result.norm, result.card_bytes, result.streamed_bytes = self._receive()
         result.digests.add(digest)
         result.peak_bytes = max(result.peak_bytes, self._meter.take_peak_bytes() - self._idle_bytes)
         return float(seconds)
+
+    def _receive(self) -> Any:
+        try:
+            return self._pipe.recv()
+        except (EOFError, ConnectionError):
+            sys.exit("error: a tool's process ended. With no error above, RAM ran out: use fewer --blocks.")
 
     def _private_bytes(self) -> int:
         return self._meter.resident_bytes() - self._meter.mapped_bytes()
