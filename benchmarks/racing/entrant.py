@@ -84,11 +84,11 @@ class Entrant:
 
     def _take_first_step(self) -> None:
         """Private memory has no high-water mark. It is sampled here, where that slows no timed step."""
-        idle, done = self._private_bytes(), threading.Event()
+        idle, done = self._meter.private_bytes(), threading.Event()
 
         def sample() -> None:
             while not done.wait(0.01):
-                self.result.private_bytes = max(self.result.private_bytes, self._private_bytes() - idle)
+                self.result.private_bytes = max(self.result.private_bytes, self._meter.private_bytes() - idle)
 
         if CAN_DROP:
             drop_cache(self.setup.path)
@@ -113,9 +113,6 @@ class Entrant:
             return self._pipe.recv()
         except (EOFError, ConnectionError):
             sys.exit("error: a tool's process ended. With no error above, RAM ran out: use fewer --blocks.")
-
-    def _private_bytes(self) -> int:
-        return self._meter.resident_bytes() - self._meter.mapped_bytes()
 
     def _disk_bytes(self) -> int:
         return int(self._watched.io_counters().read_bytes) if CAN_DROP else 0

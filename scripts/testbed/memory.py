@@ -29,6 +29,9 @@ class ResidentMeter:
         except psutil.Error:
             return 0
 
+    def private_bytes(self) -> int:
+        return self.resident_bytes() - self.mapped_bytes()
+
     def mapped_bytes(self) -> int:
         """Resident pages of files, where the system tells them apart."""
         return int(getattr(self._process.memory_info(), "shared", 0))

@@ -213,8 +213,7 @@ def _level(server: ComfyServer) -> Level:
     time.sleep(2)  # ComfyUI collects garbage after it says that it is done
     process = psutil.Process(server.pid)
     files = process.num_fds() if hasattr(process, "num_fds") else len(process.open_files())
-    private_bytes = server.memory.resident_bytes() - server.memory.mapped_bytes()
-    return Level(private_bytes, process.num_threads(), files)
+    return Level(server.memory.private_bytes(), process.num_threads(), files)
 
 
 def _growth(before: Level, after: Level) -> list[str]:
