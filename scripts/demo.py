@@ -1,6 +1,7 @@
 """Runs a staged workflow beside the stock one in real ComfyUI, and compares their memory and pictures.
 
 It sets up whatever it needs under .cache/. With no files given it makes a small Flux of random weights.
+Then it takes a photograph through a trained VAE (a download of 335 MB): whole, in tiles and in bands.
 COMFYUI_PATH names a ComfyUI to use in place of the pinned one.
 """
 
@@ -9,7 +10,7 @@ import sys
 from pathlib import Path
 
 from testbed import comfyui, environment, workflows
-from testbed.arguments import safetensors_file, whole_number
+from testbed.arguments import readable_file, safetensors_file, whole_number
 from testbed.workflows import CLIP_LOADERS, Job
 
 DEMO = comfyui.CACHE / "demo"
@@ -31,6 +32,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=whole_number(), help="default 4; 20 with own models")
     parser.add_argument("--cfg", type=float, help="default 1; 7 with a checkpoint")
     parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
+    photo = parser.add_mutually_exclusive_group()
+    photo.add_argument("--photo", type=readable_file, metavar="FILE", help="default: one of scikit-image's")
+    photo.add_argument("--no-photo", action="store_true", help="leave out the photograph and its download")
     options = parser.parse_args()
 
     separate = {
@@ -88,25 +92,17 @@ def choose_job(options: argparse.Namespace) -> Job:
     )
 
 
-def main() -> int:
-    options = parse_arguments()
-    environment.enter()
-    import torch
-
+def compare_workflows(options: argparse.Namespace, on_gpu: bool) -> bool:
+    """Whether the staged workflow draws the stock one's picture."""
     from testbed.measurement import measure, print_table
-    from testbed.server import ServerError
 
     job = choose_job(options)
-    on_gpu = not options.cpu and (torch.cuda.is_available() or torch.backends.mps.is_available())
     sides = {}
     for name, workflow in (("stock", workflows.stock(job)), ("staged", workflows.staged(job))):
         print(
             f"Running the {name} workflow on a fresh server, on the {'GPU' if on_gpu else 'CPU'}", flush=True
         )
-        try:
-            sides[name] = measure(workflow, DEMO / name, [] if on_gpu else ["--cpu"], job.files)
-        except ServerError as error:
-            sys.exit(f"error: {error}")
+        sides[name] = measure(workflow, DEMO / name, [] if on_gpu else ["--cpu"], job.files)
 
     print_table(sides)
     if on_gpu:
@@ -118,10 +114,36 @@ def main() -> int:
         print("Random weights draw noise. For a real picture, give your own models: see --help.")
     if not all(side.digest["finite"] for side in sides.values()):
         print("A picture holds values that are NOT FINITE, so the comparison means nothing.")
-        return 1
+        return False
     same = sides["stock"].digest == sides["staged"].digest
     print("The pictures match bit for bit." if same else "The pictures DIFFER.")
-    return 0 if same else 1
+    return bool(same)
+
+
+def main() -> int:
+    options = parse_arguments()
+    environment.enter()
+    from testbed import photos
+
+    try:
+        photo = None if options.no_photo else photos.read_photo(options.photo or photos.sample_path())
+    except photos.PhotoError as error:
+        sys.exit(f"error: {error}")
+
+    import torch
+
+    from testbed import photo_comparison
+    from testbed.server import ServerError
+
+    on_gpu = not options.cpu and (torch.cuda.is_available() or torch.backends.mps.is_available())
+    try:
+        passed = compare_workflows(options, on_gpu)
+        if photo is not None:
+            credit = "" if options.photo else photos.SAMPLE_CREDIT
+            passed &= photo_comparison.show(photo, credit, DEMO, on_gpu)
+    except ServerError as error:
+        sys.exit(f"error: {error}")
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":

@@ -23,3 +23,18 @@ def safetensors_file(text: str) -> Path:
     if path.suffix.lower() not in (".safetensors", ".sft"):
         raise ArgumentTypeError(f"{path.name} is not a .safetensors file")
     return path
+
+
+def readable_file(text: str) -> Path:
+    path = Path(text).expanduser().absolute()
+    if path.is_dir():
+        raise ArgumentTypeError(f"{path} is a folder; name one file in it")
+    try:
+        path.open("rb").close()
+    except FileNotFoundError:
+        raise ArgumentTypeError(f"there is no file {path}; check the name") from None
+    except OSError as error:
+        raise ArgumentTypeError(
+            f"{path} cannot be opened ({error.strerror}); name a file you can read"
+        ) from None
+    return path

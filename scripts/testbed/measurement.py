@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .memory import MIB
-from .server import ComfyServer
+from .server import ComfyServer, Run
 from .workflows import Workflow
 
 # ComfyUI finishes starting, and collects garbage after a prompt, just after it says that it is done.
@@ -35,6 +35,7 @@ class Measurement:
     picture: Path | None
     plan: Any
     reread_mib: float | None
+    run: Run
 
 
 def measure(
@@ -45,29 +46,36 @@ def measure(
     plan: bool = False,
     again: Workflow | None = None,
 ) -> Measurement:
-    """With `plan` the graph is analyzed first. `again` runs afterwards, to see what weights that reads."""
-    folders = [(kind, path.parent) for kind, path in files]
+    """`measure_on` a server that is started for it."""
+    with ComfyServer(base_dir, flags, model_folders=[(kind, path.parent) for kind, path in files]) as server:
+        return measure_on(server, workflow, plan, again)
+
+
+def measure_on(
+    server: ComfyServer, workflow: Workflow, plan: bool = False, again: Workflow | None = None
+) -> Measurement:
+    """The server must be fresh. With `plan` the graph is analyzed first. `again` runs afterwards, to see
+    what weights that reads."""
 
     def baseline_at(mapped_bytes: int) -> int:
         """Reading a large file makes the system drop the server's library pages, which would hide growth."""
         return idle_bytes - max(0, idle_mapped_bytes - mapped_bytes)
 
-    with ComfyServer(base_dir, flags, model_folders=folders) as server:
-        time.sleep(SETTLE_SECONDS)
-        idle_bytes = server.memory.resident_bytes()
-        idle_mapped_bytes = server.memory.mapped_bytes()
-        analysis = server.post("/stagehand/analyze", {"prompt": workflow.prompt}) if plan else {}
-        start = time.perf_counter()
-        run = server.run(workflow.prompt, timeout=math.inf)
-        queued_s = time.perf_counter() - start
-        time.sleep(SETTLE_SECONDS)
-        baseline = baseline_at(server.memory.mapped_bytes())
-        whole = Cost(run.peak_bytes - baseline, server.memory.resident_bytes() - baseline, run.seconds)
-        reread_mib = None
-        if again:
-            report = server.get(f"/stagehand/runs/{server.run(again.prompt, timeout=math.inf).prompt_id}")
-            assert len(report["stages"]) == len(again.stages), "a stage came from ComfyUI's cache"
-            reread_mib = sum(stage["read_mb"] for stage in report["stages"])
+    time.sleep(SETTLE_SECONDS)
+    idle_bytes = server.memory.resident_bytes()
+    idle_mapped_bytes = server.memory.mapped_bytes()
+    analysis = server.post("/stagehand/analyze", {"prompt": workflow.prompt}) if plan else {}
+    start = time.perf_counter()
+    run = server.run(workflow.prompt, timeout=math.inf)
+    queued_s = time.perf_counter() - start
+    time.sleep(SETTLE_SECONDS)
+    baseline = baseline_at(server.memory.mapped_bytes())
+    whole = Cost(run.peak_bytes - baseline, server.memory.resident_bytes() - baseline, run.seconds)
+    reread_mib = None
+    if again:
+        report = server.get(f"/stagehand/runs/{server.run(again.prompt, timeout=math.inf).prompt_id}")
+        assert len(report["stages"]) == len(again.stages), "a stage came from ComfyUI's cache"
+        reread_mib = sum(stage["read_mb"] for stage in report["stages"])
     stages = {}
     for name, nodes in workflow.stages.items():
         runs = sorted((run.nodes[node.id] for node in nodes), key=lambda node: node.end)
@@ -88,6 +96,7 @@ def measure(
         picture,
         analysis.get("placement_plan"),
         reread_mib,
+        run,
     )
 
 

@@ -147,6 +147,28 @@ class TestbedDigest:
         return {"ui": {"digest": [digest(value)]}}
 
 
+class TestbedCardPeak:
+    """Reports the peak of torch's tensors on the CUDA card once `after` is made, or 0 without such a card."""
+
+    __test__ = False
+    CATEGORY = "testbed"
+    FUNCTION = "report"
+    RETURN_TYPES = ()
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"after": (AnyType("*"), {})}}
+
+    def report(self, after: Any) -> dict[str, Any]:
+        import comfy.model_management
+
+        device = comfy.model_management.get_torch_device()
+        return {
+            "ui": {"peak_bytes": [torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0]}
+        }
+
+
 def digest(value: Any) -> dict[str, Any]:
     """The sha256 and finiteness of all tensors in `value`, and the shape and dtype of the first."""
     tensors = [tensor.detach().cpu().contiguous() for tensor in _tensors(value)]
@@ -176,5 +198,13 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
 
 NODE_CLASS_MAPPINGS = {
     each.__name__: each
-    for each in (TestbedConditioning, TestbedLatent, TestbedAgain, TestbedSave, TestbedWait, TestbedDigest)
+    for each in (
+        TestbedConditioning,
+        TestbedLatent,
+        TestbedAgain,
+        TestbedSave,
+        TestbedWait,
+        TestbedDigest,
+        TestbedCardPeak,
+    )
 }
