@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -51,8 +52,10 @@ def staged(vae_file: Path, limit_mib: float, on_gpu: bool) -> Workflow:
     return _round_trip(graph, "StagehandVAE{}", vae=loader[2])
 
 
-def banding_limit_mib(server: ComfyServer, vae_file: Path, on_gpu: bool) -> int:
-    """The middle one of the limits under which both passes are planned in bands.
+def banding_limit_mib(
+    server: ComfyServer, vae_file: Path, on_gpu: bool, kinds: Collection[str] = ("vae_encode", "decode")
+) -> int:
+    """The middle one of the limits under which the passes of these kinds are planned in bands.
 
     Each stage is planned again as it starts, so a limit at either end could still give another way.
     """
@@ -63,7 +66,9 @@ def banding_limit_mib(server: ComfyServer, vae_file: Path, on_gpu: bool) -> int:
 
     def ways(limit_mib: int) -> set[str]:
         found = plan(limit_mib)
-        return {stage["way"] for stage in found["stages"]} if found["valid"] else {"refused"}
+        if not found["valid"]:
+            return {"refused"}
+        return {stage["way"] for stage in found["stages"] if stage["kind"] in kinds}
 
     unlimited = plan(0)
     if not unlimited["valid"]:
@@ -73,7 +78,7 @@ def banding_limit_mib(server: ComfyServer, vae_file: Path, on_gpu: bool) -> int:
     first = bisect.bisect_left(limits, True, key=lambda limit: ways(limit) <= {"banded", "whole"})
     end = bisect.bisect_left(limits, True, first, key=lambda limit: "whole" in ways(limit))
     if first == end:
-        raise ServerError("Under no limit are both passes planned in bands. Free some memory and run again.")
+        raise ServerError("Under no limit are the passes planned in bands. Free some memory and run again.")
     return limits[(first + end) // 2]
 
 
