@@ -29,6 +29,7 @@ def pytest_addoption(parser):
     parser.addoption("--machine", choices=["cpu", "gpu"], default="cpu", help="ComfyUI's device")
     parser.addoption("--thorough", action="store_true", help="also run tests outside their main pass")
     parser.addoption("--dynamic-vram", action="store_true", help="set that switch of newer ComfyUI versions")
+    parser.addoption("--rehearse", action="store_true", help="run the tests marked gpu on virtual cards")
 
 
 def pytest_configure(config):
@@ -42,6 +43,7 @@ def pytest_configure(config):
         if torch.version.cuda is None:
             pytest.exit("Virtual GPUs need a CUDA build of torch.", pytest.ExitCode.NO_TESTS_COLLECTED)
         config.stash[CARDS], flags = virtual_gpu.install(CARD_BYTES), virtual_gpu.COMFY_FLAGS
+    flags = [*flags, *comfyui.editor_flags(base_dir)]
     comfyui.import_comfyui(comfyui.locate(), [*flags, "--base-directory", str(base_dir)])
 
     from harness import Comfy

@@ -10,12 +10,14 @@ from jobs import DISK, PLACEMENTS, STOCK, Job, vram
 from plans import stage
 from servers import sha256, with_digest
 from testbed import comfyui, models
-from testbed.server import ComfyServer
+from testbed.server import ComfyServer, fully_loading_flags, on_virtual_cards
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.cpu_only,  # in the other pass, this process's cards are virtual
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card"),
+    pytest.mark.skipif(
+        "not (torch.cuda.is_available() or config.option.rehearse)", reason="needs a CUDA card"
+    ),
 ]
 
 UNDER, OVER = -0.05, 0.25
@@ -29,24 +31,21 @@ print(sum(bool(card.device) for card in found), any(has_context))
 """
 
 
-def start(folder, models_dir, *flags):
-    return ComfyServer(folder, flags, None, models_dir)
+def start(config, folder, models_dir, *flags):
+    return ComfyServer(folder, flags, on_virtual_cards() if config.option.rehearse else None, models_dir)
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, models_dir):
+def server(pytestconfig, tmp_path_factory, models_dir):
     """With ComfyUI's defaults, dynamic VRAM among them."""
-    with start(tmp_path_factory.mktemp("card"), models_dir) as server:
+    with start(pytestconfig, tmp_path_factory.mktemp("card"), models_dir) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
-def stock(tmp_path_factory, models_dir):
+def stock(pytestconfig, tmp_path_factory, models_dir):
     """Its models are fully loaded."""
-    has_switch = "--disable-dynamic-vram" in (comfyui.locate() / "comfy" / "cli_args.py").read_text("utf-8")
-    with start(
-        tmp_path_factory.mktemp("stock"), models_dir, *["--disable-dynamic-vram"] * has_switch
-    ) as server:
+    with start(pytestconfig, tmp_path_factory.mktemp("stock"), models_dir, *fully_loading_flags()) as server:
         yield server
 
 
@@ -76,9 +75,10 @@ def test_a_cap_is_kept_and_changes_no_bit(server, stock, pinned_gb):
 
 @pytest.mark.parametrize("family", ["sd15", "flux"])
 @pytest.mark.parametrize("placement", ["resident", "disk"])
-def test_planned_peaks_are_near_the_measured_ones(server, family, placement):
+def test_planned_peaks_are_near_the_measured_ones(pytestconfig, server, family, placement):
     job, (uuid, name) = Job(family, PLACEMENTS[placement]), map(main_card(server).get, ("uuid", "name"))
-    latent = job.graph.add("EmptyLatentImage", width=512, height=512, batch_size=1)
+    side = 64 if pytestconfig.option.rehearse else 512
+    latent = job.graph.add("EmptyLatentImage", width=side, height=side, batch_size=1)
     prompt, _ = with_digest(*job.picture(latent=latent))
     plan = server.post("/stagehand/analyze", {"prompt": prompt})["placement_plan"]
     report = server.get(f"/stagehand/runs/{server.run(prompt).prompt_id}")
@@ -95,6 +95,7 @@ def test_the_driver_gets_a_streamed_models_memory_back(server):
     assert main_card(server)["reclaimable_mb"] < 64
 
 
+@pytest.mark.skipif("config.option.rehearse", reason="virtual cards have no contexts")
 def test_listing_cards_opens_no_context():
     listed = subprocess.run(
         [sys.executable, "-c", LISTING], cwd=comfyui.ROOT / "scripts", capture_output=True

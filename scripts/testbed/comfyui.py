@@ -45,6 +45,14 @@ def locate(python: Path | str = sys.executable) -> Path:
     return path
 
 
+def editor_flags(base_dir: Path) -> list[str]:
+    """A bundle has no editor, and ComfyUI's server does not start without one or a folder in its place."""
+    if importlib.util.find_spec("comfyui_frontend_package"):
+        return []
+    (base_dir / "no_editor").mkdir(exist_ok=True)
+    return ["--front-end-root", str(base_dir / "no_editor")]
+
+
 def import_comfyui(path: Path | str, flags: Sequence[str] = ()) -> None:
     """Puts ComfyUI on sys.path with `flags` parsed as its command line, which happens once a process."""
     if "comfy.cli_args" in sys.modules:

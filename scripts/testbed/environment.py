@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from . import bundle
 from .comfyui import CACHE, ROOT, SetupError, locate
 
 VENV = CACHE / "venv"
@@ -23,6 +24,8 @@ def program(name: str) -> Path:
 
 def prepare(*more_requirements: Path) -> None:
     """Makes the environment ready, at once if nothing changed. Exits with a message if it cannot."""
+    if bundle.IN_USE in os.environ:
+        return
     try:
         if os.environ.get("COMFYUI_PATH"):
             # Checked before anything slow, and made absolute for programs that run in other folders.
@@ -36,7 +39,7 @@ def prepare(*more_requirements: Path) -> None:
 def enter(*more_requirements: Path) -> None:
     """Returns only inside the environment: elsewhere the running script starts again in it."""
     prepare(*more_requirements)
-    if Path(sys.prefix).resolve() == VENV.resolve():
+    if bundle.IN_USE in os.environ or Path(sys.prefix).resolve() == VENV.resolve():
         # Unwinding ends the script's server and deletes its big files; the default action would leave both.
         signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
         return

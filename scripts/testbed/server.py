@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from .comfyui import ROOT, locate
+from .comfyui import ROOT, editor_flags, locate
 from .events import Event, EventListener, NodeRun
 from .graphs import Node, Prompt
 from .memory import ResidentMeter
@@ -106,11 +106,17 @@ def on_virtual_cards(*options: str) -> list[str | Path]:
     return [script, "--cards-mb", "8192,4096", *options, "--comfyui", locate(), "--"]
 
 
+def fully_loading_flags() -> list[str]:
+    """Turn dynamic VRAM off, in a ComfyUI that has it."""
+    flag = "--disable-dynamic-vram"
+    return [flag] if flag in (locate() / "comfy" / "cli_args.py").read_text("utf-8") else []
+
+
 class ComfyServer:
     """A context manager. `launcher` is what Python runs in place of ComfyUI's main.py, before the flags.
 
     `model_folders` adds single folders by ComfyUI's name for their kind, ahead of `models_dir`. A pack that
-    is in the base directory's custom_nodes already is left as it is.
+    is in the base directory's custom_nodes already is left as it is. `packs` adds more, by name.
     """
 
     def __init__(
@@ -121,10 +127,12 @@ class ComfyServer:
         models_dir: Path | str | None = None,
         model_folders: Sequence[tuple[str, Path]] = (),
         env: Mapping[str, str] | None = None,
+        packs: Mapping[str, Path] | None = None,
     ) -> None:
         self.base_dir = Path(base_dir).resolve()
         self.comfyui = locate()
         self.flags = flags
+        self._packs = {**PACKS, **(packs or {})}
         self._launcher = [str(part) for part in launcher or [self.comfyui / "main.py"]]
         self._model_folders = list(model_folders)
         if models_dir is not None:
@@ -143,7 +151,7 @@ class ComfyServer:
             *("--base-directory", str(self.base_dir), "--extra-model-paths-config", str(self._install())),
             # The default database lies inside ComfyUI's folder, whatever the base directory.
             *("--database-url", f"sqlite:///{self.base_dir / 'comfyui.db'}"),
-            *("--disable-api-nodes", *self.flags),
+            *("--disable-api-nodes", *editor_flags(self.base_dir), *self.flags),
         ]
         with self._log_path.open("wb") as log:
             self._process = subprocess.Popen(
@@ -216,7 +224,7 @@ class ComfyServer:
 
     def _install(self) -> Path:
         """Fills the base directory, and returns the file that lists the model folders."""
-        for name, folder in PACKS.items():
+        for name, folder in self._packs.items():
             shim = self.base_dir / "custom_nodes" / name / "__init__.py"
             # An earlier shim may lead to where the project was before it was moved or copied.
             if not shim.exists() or shim.read_text("utf-8").startswith(SHIM.partition("\n")[0]):
