@@ -4,6 +4,7 @@ It uses a CUDA card if there is one. It needs 13 GiB of disk and, in float32, 20
 """
 
 import argparse
+import importlib.util
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -16,13 +17,15 @@ from testbed import benchmarking, comfyui, environment, workflows
 from testbed.arguments import whole_number
 
 HEATS = ("starts", "peers", "budgets", "capped", "picture")
+NEEDS = {"starts": "diffsynth", "peers": "diffsynth", "budgets": "matplotlib"}
 LORA_RANK = 32
 PICTURE_SIDE = 368  # 529 tokens
 PLOT = comfyui.CACHE / "budgets.png"
 
 
-def parse_arguments() -> argparse.Namespace:
+def argument_parser(program: str | None = None) -> argparse.ArgumentParser:
     parser = benchmarking.argument_parser(__doc__)
+    parser.prog = program or parser.prog
     add = parser.add_argument
     add("--only", choices=HEATS, action="append", help="may be repeated; capped needs a card")
     add("--rounds", type=whole_number(), default=6, help="default %(default)s; half as many of fresh starts")
@@ -32,7 +35,18 @@ def parse_arguments() -> argparse.Namespace:
         "--cap-gb", type=float, default=2.0, help="the VRAM that the capped heat allows (default %(default)s)"
     )
     add("--cpu", action="store_true", help="leave a card unused")
-    return parser.parse_args()
+    return parser
+
+
+def chosen_heats(only: list[str] | None) -> list[str]:
+    """A bundle installs nothing, so there the heats whose packages are missing are left out."""
+    missing = {heat: name for heat, name in NEEDS.items() if importlib.util.find_spec(name) is None}
+    for heat in only or HEATS:
+        if heat in missing and only:
+            sys.exit(f"error: the {heat} heat needs {missing[heat]}. Run benchmarks/streaming.py by itself.")
+        if heat in missing:
+            print(f"The {heat} heat is skipped: it needs {missing[heat]}.")
+    return [heat for heat in only or HEATS if heat not in missing]
 
 
 def write_wan(folder: Path, blocks: int, dtype: Any) -> Path:
@@ -78,7 +92,7 @@ def first_picture(folder: Path, steps: int, rounds: int, on_card: bool) -> dict[
 
 
 def main() -> int:
-    options = parse_arguments()
+    options = argument_parser().parse_args()
     environment.enter(Path(__file__).with_name("requirements.txt"))
     comfyui.import_comfyui(comfyui.locate(), ["--cpu"])
     import torch
@@ -93,7 +107,7 @@ def main() -> int:
     dtype, tokens = torch.bfloat16 if has_bfloat16 else torch.float32, options.tokens or 512 * 16**on_card
     benchmarking.print_machine([] if on_card else ["--cpu"])
     print(f"{torch.cuda.get_device_name() if on_card else 'No card'}, {dtype}, {tokens} tokens")
-    chosen, fresh_rounds = options.only or HEATS, -(-options.rounds // 2)
+    chosen, fresh_rounds = chosen_heats(options.only), -(-options.rounds // 2)
     targets: dict[str, bool] = {}
     with benchmarking.models_folder(options.models) as folder:
         path = write_wan(folder, options.blocks, dtype)
