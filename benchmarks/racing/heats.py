@@ -1,6 +1,5 @@
 """The heats: who takes turns with whom, and what each must achieve. All at once would not fit in RAM."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -8,7 +7,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import torch
+from card_parts.rates import page_locked_upload_rate
 
 from testbed.benchmarking import GIB
 from testbed.memory import MIB
@@ -136,15 +135,17 @@ def capped(setup: Setup, cap_gb: float, rounds: int) -> Targets:
     resident, own, stock = race(entries, rounds).values()
     ratios = {"capped / resident": Ratio(own, resident, "warm"), "capped / stock": Ratio(own, stock, "warm")}
     print_steps(ratios)
-    compute_s, bus_s = median(resident.seconds["warm"]), own.streamed_bytes / _bus_bytes_per_second()
+    compute_s, bus_s = median(resident.seconds["warm"]), own.streamed_bytes / page_locked_upload_rate()
     print(
         f"Computing takes {compute_s:.3f} s, and {own.streamed_bytes / MIB:,.0f} MiB on the bus {bus_s:.3f} s"
     )
+    print("The cap limits the card's memory. The figures are at its own speed.")
     over, ahead = median(own.seconds["warm"]) / max(compute_s, bus_s), ratios["capped / stock"].median
     return {
         f"capped step: {over:.2f}x the larger of compute and bus, at most 1.05": over <= 1.05,
         f"capped step: {ahead:.2f}x stock's under the same cap, at most 1": ahead <= 1,
         f"the card's peak is within {cap_gb} GiB": own.card_bytes <= cap_gb * GIB,
+        f"stock's peak is within {cap_gb} GiB": stock.card_bytes <= cap_gb * GIB,
         "capped and resident give the same bits": own.digests == resident.digests,
     }
 
@@ -157,15 +158,3 @@ def _peak_target(when: str, peak_bytes: int) -> Targets:
 def _read_seconds(path: Path, cache: str) -> float:
     (drop_cache if cache == "cold" else read_seconds)(path)
     return read_seconds(path)
-
-
-def _bus_bytes_per_second() -> float:
-    source = torch.empty(256 * MIB, dtype=torch.uint8).pin_memory()
-    target, seconds = source.cuda(), []
-    for _ in range(5):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        target.copy_(source, non_blocking=True)
-        torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
-    return len(source) / min(seconds)

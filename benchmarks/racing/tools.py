@@ -44,8 +44,9 @@ def stock(setup: Setup) -> Load:
     """Its lodger is the peers' resident model, on the same tensors: a third copy would not fit in RAM."""
     flags = []
     if setup.budget_gb:
-        total_gb = torch.cuda.get_device_properties(0).total_memory / (1 << 30)
-        flags = ["--reserve-vram", str(total_gb - setup.budget_gb)]
+        # Not the card's total: the contexts and the other entrants' models would come out of stock's budget.
+        free_gb = torch.cuda.mem_get_info()[0] / (1 << 30)
+        flags = ["--reserve-vram", str(free_gb - setup.budget_gb)]
     nodes = _start_comfyui(setup, flags)
     sampler = importlib.import_module("comfy_extras.nodes_custom_sampler").SamplerCustomAdvanced
 
@@ -68,8 +69,7 @@ def stagehand(setup: Setup) -> Load:
     holding = setup.holding or "cuda"
     settings = vram(f"{holding} {holding} {'cuda' if setup.budget_gb else holding} cuda")
     on_card = setup.device != "cpu"
-    # On a card, weights that wait in RAM are page-locked, as stock's are.
-    limit = (setup.budget_gb, 0, 8 if holding == "cpu" else -1) if on_card else (0, setup.budget_gb, -1)
+    limit = (setup.budget_gb, 0) if on_card else (0, setup.budget_gb)
     comfyui.import_from_pack("placement.devices.host").PROCESS.growth_bytes()  # takes the idle size
 
     def load(serve: Serve) -> None:
