@@ -35,6 +35,8 @@ UNUSED = {
     *("comfyui-frontend-package", "comfyui-workflow-templates", "comfyui-embedded-docs"),
     *("kornia", "spandrel", "pyopengl", "comfy-angle"),
 }
+# With its CUDA kernels it takes 56 MiB. Its pure Python wheel computes with torch's, for stock and Stagehand.
+PURE_PYTHON = {"comfy-kitchen"}
 FOR_THE_TESTS = ("pytest", "filelock", "requests")
 # In ComfyUI's folder: the user's own files, and what a server does not import.
 NOT_CODE = {"models", "input", "output", "temp", "user", "custom_nodes", "tests", "tests-unit", "blueprints"}
@@ -101,18 +103,22 @@ def download_wheels(wanted: Sequence[Requirement], present: set[str], python: st
         applying = [each for each in wanted if each.marker is None or each.marker.evaluate(markers)]
         for each in applying:
             if canonicalize_name(each.name) not in seen | present:
-                batch.append(f"{each.name}{each.specifier}")
+                batch.append(each)
         seen.update(canonicalize_name(each.name) for each in applying)
         before = set(folder.glob("*.whl"))
-        if batch:
-            pip_download(batch, python, folder)
+        pure = [each for each in batch if canonicalize_name(each.name) in PURE_PYTHON]
+        pip_download(pure, python, ["any"], folder)
+        pip_download([each for each in batch if each not in pure], python, PLATFORMS, folder)
         wanted = [each for wheel in set(folder.glob("*.whl")) - before for each in needs_of(wheel)]
     return seen & present
 
 
-def pip_download(requirements: Sequence[str], python: str, folder: Path) -> None:
+def pip_download(wanted: Sequence[Requirement], python: str, platforms: Sequence[str], folder: Path) -> None:
+    if not wanted:
+        return
+    requirements = [f"{each.name}{each.specifier}" for each in wanted]  # pip would read the markers again
     options = ["--quiet", "--disable-pip-version-check", "--no-deps", "--only-binary=:all:"]
-    target = [f"--python-version={python}", *(f"--platform={each}" for each in PLATFORMS)]
+    target = [f"--python-version={python}", *(f"--platform={each}" for each in platforms)]
     command = [sys.executable, "-m", "pip", "download", *options, *target, "--dest", str(folder)]
     if subprocess.run([*command, *requirements]).returncode:
         raise SetupError(

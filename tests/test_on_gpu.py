@@ -208,9 +208,9 @@ def test_wheels_are_followed_for_the_other_machine_and_not_into_torch(tmp_path, 
         "second": ["first", "documentation; extra == 'docs'"],
     }
 
-    def download(names, python, folder):
-        for name in names:
-            write_wheel(folder, name, *needs[name])
+    def download(wanted, python, platforms, folder):
+        for each in wanted:
+            write_wheel(folder, each.name, *needs[each.name])
 
     monkeypatch.setattr(gpu_bundle, "pip_download", download)
     left = gpu_bundle.download_wheels([gpu_bundle.requirement("first")], {"torch", "scipy"}, "3.13", tmp_path)

@@ -7,6 +7,7 @@ import runpy
 import sys
 from datetime import datetime, timezone
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -44,9 +45,14 @@ def describe(virtual: bool) -> dict[str, Any]:
         "cuda": torch.version.cuda or torch.version.hip,
         "transformers": version("transformers"),
         "comfyui": runpy.run_path(str(comfyui.locate() / "comfyui_version.py"))["__version__"],
-        "from_bundle": bundle.IN_USE in os.environ,
+        "bundled_wheels": _bundled_wheels(),
         "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
     }
+
+
+def _bundled_wheels() -> str | None:
+    folder = os.environ.get(bundle.IN_USE)
+    return folder and " ".join(sorted(path.stem for path in Path(folder).glob("*.whl")))
 
 
 def _from_driver(uuid: str) -> dict[str, Any]:
