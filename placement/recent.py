@@ -36,3 +36,7 @@ class Recent(Generic[T]):
     def pop(self, key: Hashable) -> T | None:
         with self._lock:
             return self._values.pop(key, None)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._values.clear()

@@ -226,6 +226,7 @@ class Comfy:
 
     def reset(self):
         Call.functions.clear()
+        sys.modules[f"{PACK}.placement.comfyui.analysis.reuse"].KNOWN.clear()
         self._forget_models()
         sys.modules[f"{PACK}.placement.devices.host"].PROCESS.idle_bytes = None
         for path in (self.base_dir / "models").rglob("*"):

@@ -119,7 +119,7 @@ def test_only_a_runs_later_steps_go_around_the_cache(comfy, monkeypatch):
 
 
 def test_ten_times_the_layers_hold_no_more(comfy, monkeypatch):
-    monkeypatch.setattr("comfyui_stagehand.placement.planning.stage_plan._MIN_ARENA_BYTES", 2 * MIB)
+    monkeypatch.setattr("comfyui_stagehand.placement.planning.streaming._MIN_ARENA_BYTES", 2 * MIB)
     peaks = []
     for blocks in (3, 30):
         models.write_wan(

@@ -12,6 +12,7 @@ import torch
 
 from comfyui_stagehand.placement.comfyui.files import file_names
 from comfyui_stagehand.placement.units import MIB
+from comfyui_stagehand.placement.weights.file import WeightFile
 from harness import Failed, Refused
 from jobs import DISK, RAM, STOCK, Job, add_loader, bytes_read, held_bytes, staged_models
 from plans import codes, plan, stage
@@ -136,6 +137,24 @@ def test_a_torch_file_that_cannot_stream_is_held_in_ram_and_the_plan_says_so(com
     comfy.run(graph, graph.add("StagehandRelease", value=latent))
     comfy.run(*Job("wan", DISK, "wan.ckpt").latent(seed=2))
     assert bytes_read("wan.ckpt") == 2 * path.stat().st_size
+
+
+@pytest.mark.cpu_only
+@pytest.mark.falls_back
+@pytest.mark.parametrize("failing", ["detection._attempt", "recipes.adopt"])
+def test_a_load_that_fails_keeps_nothing_of_a_file_that_it_read_whole(comfy, weights, monkeypatch, failing):
+    files, make = [], WeightFile.__init__
+    monkeypatch.setattr(WeightFile, "__init__", lambda file, *args: files.append(file) or make(file, *args))
+
+    def read_and_fail(*arguments):
+        files[-1].loaded(next(iter(weights)))  # as ComfyUI does for a tensor whose value tells the model
+        raise RuntimeError("planted")
+
+    # Another length, so that no earlier twin serves.
+    save_old(weights | {failing: torch.zeros(3)}, comfy.scratch("diffusion_models", "failing.ckpt"))
+    monkeypatch.setattr(f"comfyui_stagehand.placement.comfyui.{failing}", read_and_fail)
+    assert "planted" in refusal(comfy, "failing.ckpt")
+    assert files[-1].bytes_read and not any(file._loaded for file in files)
 
 
 class Opens:

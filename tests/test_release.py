@@ -174,7 +174,7 @@ def test_a_disk_stage_does_read_again(comfy):
 
 @pytest.mark.parametrize(
     ("pinned_gb", "least", "most"),
-    [(0, 0, 0), (0.01, 8 * MIB, 0.01 * GIB), (-1, 64 * MIB, 64 * MIB), (0.2, 190 * MIB, 0.2 * GIB)],
+    [(0, 0, 0), (0.01, 8 * MIB, 0.01 * GIB), (-1, 280 * MIB, 282 * MIB), (0.2, 190 * MIB, 0.2 * GIB)],
 )
 def test_r5_pinned_memory_obeys_its_limit(comfy, machine, pinned_gb, least, most):
     expected = comfy.reference(*medium(STOCK).latent())
@@ -215,7 +215,7 @@ def test_r6_nothing_depends_on_mapping(comfy, settings, monkeypatch):
     for name in ("safetensors.safe_open", "torch.from_file", "torch.UntypedStorage.from_file"):
         monkeypatch.setattr(name, refuse)
     monkeypatch.setattr("mmap.mmap", refuse_files)
-    monkeypatch.setattr("comfyui_stagehand.placement.runtime.host_memory._Mapping", refuse)
+    monkeypatch.setattr("comfyui_stagehand.placement.runtime.host_memory.Pages", refuse)
     assert comfy.digest(*Job("wan", settings).picture()) == expected
     assert attempts
 

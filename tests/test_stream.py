@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from comfyui_stagehand.placement.planning.visits import Call, visits_of
 from comfyui_stagehand.placement.runtime.arena import Arena
 from comfyui_stagehand.placement.runtime.order import LayerOrder
 from comfyui_stagehand.placement.runtime.stream import Stream
@@ -14,22 +15,38 @@ from jobs import DISK, Job, bytes_read, staged_models
 from testbed import models
 
 
-@pytest.mark.cpu_only
-def test_what_ran_corrects_what_was_expected():
-    order = LayerOrder("abcd")
-    order.expect("badc")
-    assert list(order.after("b")) == ["a", "d", "c"]
-    for name in "bd":
+def order_after(ran, expected="", defined="abcdef"):
+    order = LayerOrder(defined)
+    if expected:
+        order.expect(visits_of(map(Call, expected), defined))
+    for name in ran:
         order.ran(name)
-    assert list(order.after("b")) == ["d", "c"]
+    return order
 
 
 @pytest.mark.cpu_only
-def test_the_order_wraps_into_the_next_step():
-    order = LayerOrder(["a", "b", "c"])
-    for name in "cabc":
-        order.ran(name)
-    assert list(order.after("b")) == ["c", "a"]
+@pytest.mark.parametrize(
+    ("expected", "ran", "following"),
+    [
+        ("", "b", "cdef"),
+        ("badcef", "b", "adcef"),
+        ("badcef", "bdcefb", "dcef"),  # what ran corrects what was expected
+        ("", "abcdefab", "cdefa"),  # it wraps into the next step
+        ("abcbcbcdef", "abcbc", "def"),  # chunks do not make a loop of it
+        ("", "abcbcbcdefa", "bcdef"),
+    ],
+)
+def test_the_order_that_is_expected(expected, ran, following):
+    assert "".join(order_after(ran, expected).after_last()) == following
+
+
+@pytest.mark.cpu_only
+def test_a_repeat_is_expected_from_the_trace_or_from_the_last_pass():
+    def repeats(ran, expected=""):
+        return order_after(ran, expected).will_repeat(ran[-1])
+
+    assert [repeats("abcbcb"[:count], "abcbcbcdef") for count in range(1, 7)] == [0, 1, 1, 1, 1, 0]
+    assert [repeats(ran) for ran in ("ab", "abb", "abbcdefab", "abbcdefabb")] == [0, 1, 1, 0]
 
 
 @pytest.mark.cpu_only
@@ -52,9 +69,7 @@ def test_arena_ranges_never_overlap():
 def misses(monkeypatch):
     """The layers that were not on their way when they were needed."""
     names, demand = [], Stream._demand
-    monkeypatch.setattr(
-        Stream, "_demand", lambda self, name, fence: names.append(name) or demand(self, name, fence)
-    )
+    monkeypatch.setattr(Stream, "_demand", lambda self, name: names.append(name) or demand(self, name))
     return names
 
 
@@ -97,7 +112,7 @@ def skip_slot_wait(monkeypatch):
 def test_the_checker_catches_each_missing_wait(comfy, machine, monkeypatch, plant):
     if plant is skip_compute_wait:
         # A worker that is far ahead has waited for the copy itself, to reuse its slot. Then there is no race.
-        monkeypatch.setattr(Stream, "_look_ahead", lambda self, name, fence: None)
+        monkeypatch.setattr(Stream, "_look_ahead", lambda self: None)
     comfy.run(*Job("wan", DISK).latent(seed=1))
     assert machine.races == []
     plant(monkeypatch)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from comfyui_stagehand.placement.planning import budget
+from comfyui_stagehand.placement.runtime.stream import Stream
 from comfyui_stagehand.placement.units import GIB, MIB
 from harness import Failed, call
 from jobs import DISK, RESIDENT, STOCK, Job, add_loader, held_bytes
@@ -70,6 +71,40 @@ def test_bands_at_half_the_memory_leave_the_picture_as_it_is(comfy, card, file, 
     assert planned["way"] == ran["way"] == "banded" and planned["tiled"] and ran["tiled"]
     assert ran["measured_mb"][card.uuid] < whole_peak / 2
     assert psnr(found, expected) > 90 and expected.std() > 0.05
+
+
+@pytest.mark.parametrize(
+    ("file", "shape"), [(models.FLUX_VAE, "1 16 27 7"), (models.WAN_VAE, "1 16 2 45 13")]
+)
+def test_bands_have_their_streamed_weights_read_ahead(comfy, card, monkeypatch, file, shape):
+    whole = decoding(file, shape, FLOAT32)
+    expected, ahead, acquire = comfy.run(*whole), [], Stream.acquire
+    job = decoding(file, shape, FLOAT32, on_card(whole_mib(*whole) * 0.5))
+    monkeypatch.setattr(
+        Stream, "acquire", lambda self, name: ahead.append(name in self._ahead) or acquire(self, name)
+    )
+    assert psnr(comfy.run(*job), expected) > 90 and last(comfy)["way"] == "banded"
+    assert len(ahead) > 30 and sum(ahead) > 0.9 * len(ahead)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("name", "least_mib", "most_mib"),
+    # InvokeAI measured the first range. Without cuDNN the windows of one convolution alone take 4,608 MiB.
+    [("NVIDIA GeForce RTX 4090", 3200, 4600), ("AMD Radeon RX 7900 XTX", 5760, 7000)],
+)
+def test_a_1024_decode_is_planned_as_cards_take_it(comfy, name, least_mib, most_mib):
+    job = decoding(models.FLUX_VAE, "1 16 128 128", RESIDENT)
+    machine = described("one-24gb", name=name)
+    parts = stage(plan(*job, machine=machine), "decode")["parts_mb"][machine["gpus"][0]["uuid"]]
+    assert least_mib < parts["working"] + parts["allowance"] < most_mib
+
+
+def test_this_machines_plan_follows_torchs_switch_for_cudnn(comfy, card):
+    job = decoding(models.FLUX_VAE, "1 16 128 128", RESIDENT)
+    with_cudnn = whole_mib(*job)
+    with torch.backends.cudnn.flags(enabled=False):
+        assert whole_mib(*job) > 1.5 * with_cudnn
 
 
 def encoding(limit=None, change=None):
@@ -149,10 +184,10 @@ def test_a_vae_that_has_run_gets_bands_until_a_node_changes_its_layers(comfy, ca
 
 
 def test_tensors_wait_in_ram_when_the_card_cannot_hold_them(comfy, card):
-    shape = "1 16 40 6"
+    shape = "1 16 48 6"
     expected = comfy.run(*decoding(models.FLUX_VAE, shape, FLOAT32))
     found = comfy.run(*decoding(models.FLUX_VAE, shape, FLOAT32, on_card(32)))
-    largest_mib = 256 * 320 * 48 * 4 / MIB
+    largest_mib = 256 * 384 * 48 * 4 / MIB
     assert last(comfy)["way"] == "banded" and last(comfy)["measured_mb"][card.uuid] < largest_mib
     assert psnr(found, expected) > 90
 

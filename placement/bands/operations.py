@@ -1,14 +1,15 @@
 """How the player does the few operations that it cannot simply repeat, and what each takes meanwhile."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from ..tracing import kernels
+from ..tracing.kernels import Kernels
 from .rows import CONVOLUTIONS
-from .tape import Step
+from .tape import Step, Weight
 
 _ATTENTION = "scaled_dot_product_attention"
 _ATTENTION_QUERIES = 512  # at a time, which bounds the scores should no fused kernel take them
@@ -33,6 +34,19 @@ def run(step: Step, func: Any, arguments: dict[str, Any], device: torch.device) 
             x.contiguous(), weight.contiguous(), arguments.get("bias"), *each_axis, step.get("groups")
         )
     return func(**arguments)
+
+
+def passing_weights(step: Step) -> list[str]:
+    """The weights that a step is done with when it returns. Other steps may give a view of theirs."""
+
+    def taken_by(step: Step) -> Iterator[str]:
+        for value in step.values():
+            if isinstance(value.recipe, Weight):
+                yield value.recipe.name
+            elif isinstance(value.recipe, Step):
+                yield from taken_by(value.recipe)
+
+    return list(taken_by(step)) if step.name in (*CONVOLUTIONS, "linear") else []
 
 
 def statistics(bands: Iterable[torch.Tensor], groups: int) -> Statistics:
@@ -60,9 +74,9 @@ def group_norm(step: Step, arguments: dict[str, Any], whole: Statistics) -> torc
     return torch.addcmul(shift.view(shape), x, scale.view(shape))
 
 
-def scratch_bytes(step: Step, operand_bytes: int, result_bytes: int, on_cpu: bool) -> tuple[int, int]:
+def scratch_bytes(step: Step, operand_bytes: int, result_bytes: int, kernel_set: Kernels) -> tuple[int, int]:
     """Passing tensors, and the kernel's own workspace. The sizes are those of the rows at hand."""
-    itemsize = step.results[0].dtype.itemsize
+    itemsize, on_cpu = step.results[0].dtype.itemsize, kernel_set is Kernels.CPU
     wide = itemsize < _WIDE and (step.name == "group_norm" or _widens(step, on_cpu))
     inputs, results = operand_bytes // itemsize, result_bytes // itemsize
     copies = (inputs + results) * _WIDE if wide else 0
@@ -75,7 +89,10 @@ def scratch_bytes(step: Step, operand_bytes: int, result_bytes: int, on_cpu: boo
     if step.name not in CONVOLUTIONS:
         return 0, 0
     weight: Sequence[int] = step.get("weight").shape
-    workspace = kernels.convolution_workspace(inputs, weight, results, on_cpu and not _calls_onednn(step))
+    batch = step.results[0].shape[0]
+    workspace = kernels.convolution_workspace(
+        kernel_set, inputs, weight, results, batch, not _calls_onednn(step)
+    )
     if wide:
         return copies + math.prod(weight) * _WIDE, workspace * _WIDE
     return 0, workspace * itemsize + operand_bytes  # rows cut from a larger tensor are copied first

@@ -29,7 +29,7 @@ class Ends:
     source: Callable[[int | None, range], torch.Tensor]  # rows of the input along an axis; all of it for None
     weight: Callable[[str], torch.Tensor]
     emit: Callable[[int, int, torch.Tensor], None]  # an output's number, the first row, and the rows
-    on_step: Callable[[], None]
+    on_step: Callable[[Step], None]
     on_band: Callable[[float], None]  # the share of the work that is done
 
 
@@ -107,7 +107,7 @@ class Player:
         spans, makes = phase.spans(band) if band else {}, set(phase.makes)
         live: dict[Value, torch.Tensor] = {}
         for index, step in enumerate(phase.steps):
-            self._ends.on_step()
+            self._ends.on_step(step)
             for value in step.operands:
                 if value not in live:
                     live[value] = self._read(value, phase.axes.get(value), spans.get(value, range(0)))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from ..planning.footprints import Moment
+from ..tracing.kernels import Kernels
 from . import operations
 from .rows import RESHAPES
 from .schedule import Phase, Schedule
@@ -17,12 +18,12 @@ class Need:
     together: Moment  # with both on one device
 
 
-def need(schedule: Schedule, rows: int, on_cpu: bool) -> Need:
+def need(schedule: Schedule, rows: int, kernels: Kernels) -> Need:
     band, together, most_waiting = Moment(), Moment(), 0
     strips: dict[Value, int] = {}  # what waits, with the number of strips that it is in
     for phase in schedule.phases:
         count = phase.band_count(rows)
-        peak = _peak(phase, count, on_cpu)
+        peak = _peak(phase, count, kernels)
         before = sum(value.size_bytes for value in strips)
         finished = {
             value: strips.pop(value)
@@ -40,7 +41,7 @@ def need(schedule: Schedule, rows: int, on_cpu: bool) -> Need:
     return Need(band, most_waiting, together)
 
 
-def _peak(phase: Phase, count: int, on_cpu: bool) -> Moment:
+def _peak(phase: Phase, count: int, kernels: Kernels) -> Moment:
     """Of a band in the middle, which has a halo on both sides."""
     band = {}
     for value in phase.makes if phase.rules else ():
@@ -72,7 +73,7 @@ def _peak(phase: Phase, count: int, on_cpu: bool) -> Moment:
     tensors = padded = 0
     for step, live in zip(phase.steps, accumulate(changes), strict=False):
         passing, workspace = operations.scratch_bytes(
-            step, sum(map(size, step.operands)), size(step.results[0]), on_cpu
+            step, sum(map(size, step.operands)), size(step.results[0]), kernels
         )
         tensors, padded = max(tensors, live + passing), max(padded, live + passing + workspace)
     return Moment(tensors, padded)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
+from ..tracing.kernels import Kernels
 from ..tracing.weightless import Weightless
 
 aten = torch.ops.aten
@@ -103,7 +104,7 @@ class _Recorder(Weightless):
     """An operation in place is recorded as one that makes a new tensor."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__(_MAX_OPERATIONS, on_gpu=True)
+        super().__init__(_MAX_OPERATIONS, Kernels.GPU)
         self.steps: list[Step] = []
         self._inside = False
         # By id. Each entry keeps its tensor alive, with the number of writes that its storage had had.

@@ -65,12 +65,13 @@ def announced(
         with on_device(device):
             yield current
         return
-    _PASSES[residency] = current
+    _PASSES[residency], residency.is_announced = current, True
     try:
         with RUNS.recording(current.demand.kind), on_device(device):
             yield current
     finally:
         del _PASSES[residency]
+        residency.is_announced = False
 
 
 def _described(residency: Residency, describe: Callable[[], Pass]) -> Pass | None:
@@ -112,7 +113,10 @@ def activate(
         _tell(run, residency, device, current.demand, plan)
     current.chosen = plan.working
     run.watch(set(plan.peak_bytes))
+    run.stop_reading_ahead()
     residency.onload(device, plan, guest_bytes)
+    if not plan.disk_bytes:  # or the stage needs the drive itself
+        run.read_ahead(LEDGER.room(residency, CPU).spare_bytes - plan.peak_bytes.get(CPU, 0))
     watch_cards(residency, run.machine.main, has_patcher)
 
     peaks = {

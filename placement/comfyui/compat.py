@@ -41,6 +41,12 @@ def bytes_outside_torch(device: torch.device | None) -> int:
     return sum(each.loaded_size() for each in patchers if getattr(each, "is_dynamic", bool)())
 
 
+def make_room_for_pins(size_bytes: int) -> None:
+    """Dynamic VRAM's idle models unlock their pages when asked."""
+    if hasattr(management, "ensure_pin_registerable"):
+        management.ensure_pin_registerable(size_bytes, evict_active=False)
+
+
 def runs_on_cpu(patcher: Any) -> bool:
     return not getattr(patcher, "is_dynamic", bool)()
 

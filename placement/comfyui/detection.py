@@ -35,7 +35,10 @@ class ModelFile:
 def inspect_file(config: ModelConfig) -> ModelFile:
     weights = WeightFile(config.path, config.title)
     key = config.path, weights.identity, config.folder
-    return ModelFile(config, weights, *_DETECTED.get_or_make(key, lambda: _detect(config, weights)))
+    try:
+        return ModelFile(config, weights, *_DETECTED.get_or_make(key, lambda: _detect(config, weights)))
+    finally:
+        weights.forget()  # for one small tensor, detection may have loaded all of a file that cannot stream
 
 
 @raising_read_faults()

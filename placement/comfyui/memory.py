@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import comfy.model_management as management
 import torch
-from comfy.cli_args import args
 
 from ..devices import cards, host
 from ..devices.machine import CPU, Machine
@@ -14,8 +13,10 @@ from ..planning import budget
 from ..planning.footprints import Estimate, Moment, Working
 from ..policy import Policy
 from ..runtime.ledger import Ledger
+from ..runtime.residency import Residency
 from ..units import MIB
 from . import compat
+from .pins import ComfyPins
 
 MORE_THAN_ANY_DEVICE = 1e20  # but less than what ComfyUI asks for to unload everything
 
@@ -49,6 +50,8 @@ def card_reserve_bytes(policy: Policy | None = None) -> int:
 
 
 class ComfySurroundings:
+    pins = ComfyPins()
+
     @functools.cached_property
     def ram(self) -> torch.device:
         return survey().ram
@@ -69,11 +72,16 @@ class ComfySurroundings:
     def outside_forward(self) -> AbstractContextManager[object]:
         return compat.pause_allocation_graph()
 
-    def allows_pinning(self) -> bool:
-        return not args.disable_pinned_memory
-
 
 LEDGER = Ledger(ComfySurroundings())
+
+
+def give_way_to_comfyui(residency: Residency, device: torch.device, size_bytes: float) -> int:
+    """Unless the room is for one of the pack's passes, a stock model may need the page-locked memory too."""
+    freed_bytes = residency.give_way(device, size_bytes)
+    if not any(model.is_announced for model in LEDGER.models):
+        residency.unpin()
+    return freed_bytes
 
 
 def implied_working(device: torch.device, weights_allowance: float) -> Working:

@@ -13,6 +13,7 @@ import comfy.hooks
 import torch
 from comfy.model_patcher import ModelPatcher, get_key_weight
 
+from ..devices.machine import CPU
 from ..runtime.slot import Merge, Patch, Slot
 from . import low_rank
 
@@ -23,39 +24,46 @@ class _Backup(NamedTuple):
 
 
 def patch_of(patcher: ModelPatcher, key: str) -> Patch:
-    owner = weakref.ref(patcher)  # the model must not keep its patcher alive
+    model, patches = weakref.ref(patcher.model), list(patcher.patches[key])
     is_converted = any(get_key_weight(patcher.model, key)[1:])  # by a quantised layer's own functions
-    terms = [] if is_converted else low_rank.terms_of(patcher.patches[key])
+    terms = [] if is_converted else low_rank.terms_of(patches)
+
+    def by_comfyui(slot: Slot, weight: torch.Tensor) -> torch.Tensor:
+        merger = _merger(model, slot)
+        merger.patches[key], merger.backup[key] = patches, None
+        with _in_place_of(slot, weight), _arriving_on(slot.device) as device:
+            merger.patch_weight_to_device(key, device_to=device)
+            merged: torch.Tensor = slot.table[slot.name]
+            return merged
 
     def merge(slot: Slot, weight: torch.Tensor, may_overwrite: bool) -> torch.Tensor:
-        if (patcher := owner()) is None:
-            return weight
-        return low_rank.merged(weight, terms, may_overwrite, lambda: _merged(patcher, key, slot, weight))
+        return low_rank.merged(weight, terms, may_overwrite, lambda: by_comfyui(slot, weight))
 
     return Patch(patcher.patches_uuid, merge)
 
 
-def _merged(patcher: ModelPatcher, key: str, slot: Slot, weight: torch.Tensor) -> torch.Tensor:
-    with _in_place_of(slot, weight, patcher.backup, key), _arriving_on(slot.device) as device:
-        ModelPatcher.patch_weight_to_device(patcher, key, device_to=device)
-        merged: torch.Tensor = slot.table[slot.name]
-        return merged
-
-
 def hook_merge(patcher: ModelPatcher, key: str, hooks: Any, patches: dict[str, Any]) -> Merge:
-    owner = weakref.ref(patcher)
+    model = weakref.ref(patcher.model)
 
     def merge(slot: Slot, weight: torch.Tensor) -> torch.Tensor:
-        if (patcher := owner()) is None:
-            return weight
+        merger = _merger(model, slot)
+        merger.hook_backup[key] = None
         originals = {key: [(slot.unpatched(), None)]}
         copy = torch.nn.Parameter(weight.detach().clone(), requires_grad=False)  # ComfyUI writes into it
-        with uncached_hooks(patcher), _in_place_of(slot, copy, patcher.hook_backup, key):
-            ModelPatcher.patch_hook_weight_to_device(patcher, hooks, patches, key, originals, None)
+        with uncached_hooks(merger), _in_place_of(slot, copy):
+            merger.patch_hook_weight_to_device(hooks, patches, key, originals, None)
             merged: torch.Tensor = slot.table[slot.name]
             return merged
 
     return merge
+
+
+def _merger(model: weakref.ref[torch.nn.Module], slot: Slot) -> ModelPatcher:
+    """A patcher for one merge. The one that brought the patch may be gone, and the model must not keep it.
+
+    ComfyUI's methods back a weight up unless its key has an entry.
+    """
+    return ModelPatcher(model(), slot.device, CPU, size=1)
 
 
 def patch_for_good(patcher: ModelPatcher, key: str, slot: Slot | None, device: torch.device) -> None:
@@ -103,12 +111,10 @@ def _arriving_on(device: torch.device) -> Iterator[torch.device]:
 
 
 @contextmanager
-def _in_place_of(slot: Slot, weight: torch.Tensor, backups: dict[str, Any], key: str) -> Iterator[None]:
-    """ComfyUI's methods work on the module's attribute, and back it up unless the key has an entry."""
+def _in_place_of(slot: Slot, weight: torch.Tensor) -> Iterator[None]:
+    """ComfyUI's methods work on the module's attribute."""
     before, slot.table[slot.name] = slot.table[slot.name], weight
-    backups[key] = None
     try:
         yield
     finally:
         slot.table[slot.name] = before
-        del backups[key]

@@ -19,6 +19,7 @@ from ..weights.placeholder import Placeholder
 from . import merging
 from .activation import activate
 from .adoption import own_tensors
+from .memory import give_way_to_comfyui
 
 # By model, because clones of a patcher share their model and nothing else.
 _RESIDENCIES: weakref.WeakKeyDictionary[torch.nn.Module, tuple[Residency, ...]] = weakref.WeakKeyDictionary()
@@ -158,6 +159,7 @@ class StagedPatcher(ModelPatcher):
         slot = self._slots().get(key)
         if slot is None:
             return super().patch_weight_to_device(key, *args, **kwargs)
+        self.residency.patched_by = None
         slot.set_patch(self._patch_for(key))
         return slot.value() if kwargs.get("return_weight") else None
 
@@ -197,6 +199,27 @@ class StagedPatcher(ModelPatcher):
         for residency in self.residencies:
             residency.unbind()
         self.unpatch_hooks()
+        if self._is_applied(device):
+            self._move_real_tensors(device)
+        else:
+            self._apply_patches(device)
+        self._activate(device, weights_allowance)
+        self.model.current_weight_patches_uuid = self.patches_uuid
+        self.model.model_loaded_weight_memory = self.loaded_size()
+        for callback in self.get_all_callbacks(CallbacksMP.ON_LOAD):
+            callback(self, device, weights_allowance, False, False)
+        self.apply_hooks(self.forced_hooks, force_apply=True)
+
+    def _is_applied(self, device: torch.device) -> bool:
+        """Whether the model is as this patcher last left it."""
+        applied = self.residency.patched_by
+        is_current = (
+            self.model.current_weight_patches_uuid == self.patches_uuid and self.model.device == device
+        )
+        return is_current and applied is not None and applied() is self
+
+    def _apply_patches(self, device: torch.device) -> None:
+        self.residency.patched_by = None
         for key, backup in self.backup.items():
             comfy.utils.set_attr_param(self.model, key, backup.weight)
         self.backup.clear()
@@ -216,19 +239,13 @@ class StagedPatcher(ModelPatcher):
         # Models read a resized weight's shape, so it stays real for as long as the patch is on.
         for key in real_keys:
             merging.patch_for_good(self, key, slots.get(key), device)
-
-        self._activate(device, weights_allowance)
-        self.model.current_weight_patches_uuid = self.patches_uuid
-        self.model.model_loaded_weight_memory = self.loaded_size()
-        for callback in self.get_all_callbacks(CallbacksMP.ON_LOAD):
-            callback(self, device, weights_allowance, False, False)
-        self.apply_hooks(self.forced_hooks, force_apply=True)
+        self.residency.patched_by = weakref.ref(self)
 
     def _activate(self, device: torch.device, weights_allowance: float) -> None:
         activate(self.residency, device, weights_allowance)
 
     def _give_way(self, size_bytes: float) -> int:
-        return self.residency.give_way(self.load_device, size_bytes)
+        return give_way_to_comfyui(self.residency, self.load_device, size_bytes)
 
     def _set_patches(self, patches: dict[Slot, Patch]) -> None:
         for residency in self.residencies:

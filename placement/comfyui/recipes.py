@@ -76,14 +76,16 @@ def assemble(
     by_role = {role: _files_for(role, files) for role in Role}
     outputs: Outputs = {}
     model_config = None
-    for role, chosen in by_role.items():
-        recipe_for = partial(_recipe, role, chosen, clip_type, model_config, node_id=node_id)
-        made = _made(chosen, recipe_for, make, target) if chosen else None
-        if made and role is Role.DIFFUSION:
-            model_config = made[1].model.model_config
-        outputs[role] = made or _missing(role, by_role)
-    for file in files:  # for one small tensor, detection may have loaded all of a file that cannot stream
-        file.weights.forget()
+    try:
+        for role, chosen in by_role.items():
+            recipe_for = partial(_recipe, role, chosen, clip_type, model_config, node_id=node_id)
+            made = _made(chosen, recipe_for, make, target) if chosen else None
+            if made and role is Role.DIFFUSION:
+                model_config = made[1].model.model_config
+            outputs[role] = made or _missing(role, by_role)
+    finally:
+        for file in files:  # for one small tensor, a build may have loaded all of a file that cannot stream
+            file.weights.forget()
     return outputs
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,10 +19,13 @@ from ..planning.plan import Plan
 from ..policy import Policy
 from ..recent import Recent
 from ..runtime.meter import Meter
+from ..runtime.read_ahead import ReadAhead
 from ..runtime.report import RunReport, StageReport
+from ..weights.file import Extent
 from .memory import LEDGER, card_reserve_bytes, survey
 from .queue import running_prompts
 from .seating import Seating, seat_models
+from .upcoming import Upcoming, unread_after
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +36,7 @@ _POLL_SECONDS = 0.2
 
 # By node and kind, the plan for stages whose model is not Stagehand's and so gets none when it starts.
 _Expected = dict[tuple[str, str], tuple[Mapping[torch.device, int], Working]]
-_Outlook = tuple[Limit, _Expected, Seating | None]
+_Outlook = tuple[Limit, _Expected, Seating | None, Sequence[Upcoming]]
 
 
 @dataclass
@@ -42,8 +45,11 @@ class Run:
     limit: Limit = field(default_factory=Limit)
     expected: _Expected = field(default_factory=dict)
     seating: Seating | None = None  # None if it has no plan
+    upcoming: Sequence[Upcoming] = ()
     report: RunReport = field(default_factory=RunReport)
     open: tuple[StageReport, Meter] | None = None
+    reading_ahead: ReadAhead | None = None
+    read_in_stage: set[Extent] = field(default_factory=set)  # ahead, during its earlier passes
 
     @property
     def policy(self) -> Policy | None:
@@ -52,7 +58,8 @@ class Run:
     @cached_property
     def reserves(self) -> dict[torch.device, int]:
         machine, wanted = self.machine, card_reserve_bytes(self.policy)
-        return {card: reserve_on(machine, card, wanted) for card in machine.visible if card != machine.ram}
+        cards = {card: reserve_on(machine, card, wanted) for card in machine.visible if card != machine.ram}
+        return {**cards, CPU: reserve_on(machine, machine.ram, wanted)}
 
     def planned(self, peak_bytes: Mapping[torch.device, int], working: Working) -> None:
         """Notes a plan for the stage that is being recorded. A stage of several passes keeps the largest."""
@@ -74,13 +81,26 @@ class Run:
         if self.open:
             self.open[1].watch(devices)
 
+    def read_ahead(self, most_bytes: int) -> None:
+        """Has the later stages' weights read into the file cache, until the open stage ends."""
+        self.stop_reading_ahead()
+        if not self.open or most_bytes <= 0:
+            return
+        if extents := list(unread_after(self.open[0].node_id, self.upcoming, LEDGER.models)):
+            self.reading_ahead = ReadAhead(extents, most_bytes, self.read_in_stage)
+
+    def stop_reading_ahead(self) -> None:
+        if self.reading_ahead:
+            self.reading_ahead.stop()
+        self.reading_ahead = None
+
 
 class Runs:
     def __init__(self) -> None:
         self._queued: Recent[_Outlook] = Recent(_MAX_QUEUED)
         self._runs: Recent[Run] = Recent(KEPT_RUNS)
 
-    def expect(self, prompt_id: str, plan: Plan, seating: Seating) -> None:
+    def expect(self, prompt_id: str, plan: Plan, seating: Seating, upcoming: Sequence[Upcoming]) -> None:
         """Keeps the little that a queued prompt's run needs of its plan."""
         managed = {each.footprint.id for each in plan.components if each.footprint.managed}
         stock: _Expected = {
@@ -93,7 +113,7 @@ class Runs:
         }
         self._runs.pop(prompt_id)  # a client may choose the id, and use it again
         self._queued.pop(prompt_id)
-        self._queued.put(prompt_id, (plan.limit, stock, seating))
+        self._queued.put(prompt_id, (plan.limit, stock, seating, upcoming))
 
     def report(self, prompt_id: str) -> RunReport | None:
         run = self._runs.get(prompt_id)
@@ -136,6 +156,8 @@ class Runs:
             yield
             stage.finished = True
         finally:
+            run.stop_reading_ahead()
+            run.read_in_stage.clear()
             run.open, after = None, counters()
             stage.read_bytes += after[0] - before[0]
             stage.waited_s += after[1] - before[1]
@@ -145,7 +167,7 @@ class Runs:
                 stages.append(stage)
 
     def _begin(self, prompt_id: str) -> Run:
-        run = Run(survey(), *(self._queued.pop(prompt_id) or (Limit(), {}, None)))
+        run = Run(survey(), *(self._queued.pop(prompt_id) or (Limit(), {}, None, ())))
         seat_models(run.seating)
         if prompt_id in running_prompts():
             server.PromptServer.instance.loop.call_soon_threadsafe(_log_when_done, prompt_id, run.report)

@@ -35,6 +35,7 @@ class Settings:
     holds_fp8: bool
     # On a machine that is only described, ComfyUI cannot be asked. These stand in for its choice.
     native_dtypes: tuple[torch.dtype, ...] | None = None
+    has_cudnn: bool | None = None
     expected_dtype: torch.dtype | None = None
 
     @property
@@ -142,6 +143,7 @@ def resolve(file: ModelFile, role: Role, target: Target, ids: tuple[str, ...]) -
         (*warnings, *(Finding("adjusted", note) for note in notes)),
         target.holds_fp8(device),
         None if target.is_live else target.compute_dtypes(device),
+        target.has_cudnn(device),
     )
     return _for_role(_for_device(settings, target), role)
 

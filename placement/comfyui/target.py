@@ -1,5 +1,6 @@
 """The machine and Policy that settings are resolved for, and what ComfyUI does on its devices."""
 
+import re
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
@@ -62,6 +63,12 @@ class Target:
             capability = self.machine.visible[device].capability or (8, 0)
             fp16, bf16 = capability >= (6, 0), capability >= (8, 0)
         return (torch.float32, *[torch.float16] * bool(fp16), *[torch.bfloat16] * bool(bf16))
+
+    def has_cudnn(self, device: torch.device) -> bool | None:
+        """ComfyUI turns it off on most AMD cards. None on the live machine, where torch is asked."""
+        return (
+            None if self.is_live else not re.search("AMD|Radeon", self.machine.name_of(device), re.IGNORECASE)
+        )
 
     def holds_fp8(self, device: torch.device) -> bool:
         if device != CPU and self.is_live:

@@ -14,9 +14,10 @@ from comfy_execution.utils import get_executing_context
 from ..devices.machine import CPU
 from ..recent import Recent
 from ..runtime.layer import Layer
+from ..tracing.kernels import Kernels
 from ..tracing.tracer import Trace, Tracer
 from ..tracing.weightless import NoRandomness, apart
-from ..weights.file import raising_read_faults
+from ..weights.file import identity_of, raising_read_faults
 from ..weights.placeholder import Cell, Placeholder
 from ..weights.source import Zeros
 from .patcher import set_cast_flags
@@ -33,13 +34,13 @@ _CANCEL_TRIES = 20
 
 
 def twin_key(recipe: Recipe, held: bool = True) -> Hashable:
-    """Leaves out where the weights wait and, without `held`, in which dtypes."""
+    """Leaves out the weights' values, where they wait and, without `held`, in which dtypes."""
     return (
         recipe.role,
         recipe.clip_type,
         *(
             (
-                (part.file.weights.path, part.file.weights.identity, part.file.config.part),
+                (part.file.weights.layout, part.file.config.part),
                 (part.build_device, part.model_dtype, part.compute_dtype, part.native_dtypes, part.holds_fp8),
                 part.holding_dtypes if held else (),
             )
@@ -51,22 +52,35 @@ def twin_key(recipe: Recipe, held: bool = True) -> Hashable:
 
 
 def twin_of(recipe: Recipe) -> Built | None:
-    return _TWINS.get_or_make(twin_key(recipe), lambda: _build_twin(recipe))
+    """Finetunes of one model share it, for as long as the files that it was built from stay as they are."""
+    key = twin_key(recipe)
+    twin = _TWINS.get(key)
+    if twin and any(identity_of(part.file.weights.path) != part.file.weights.identity for part in twin.parts):
+        _TWINS.pop(key)
+    return _TWINS.get_or_make(key, lambda: _build_twin(recipe))
+
+
+def kernels_of(recipe: Recipe, device: torch.device) -> Kernels:
+    if device == CPU:
+        return Kernels.CPU
+    described = recipe.parts[0].has_cudnn
+    has_cudnn = torch.backends.cudnn.enabled if described is None else described
+    return Kernels.GPU if has_cudnn or device.type != "cuda" else Kernels.GPU_WITHOUT_CUDNN
 
 
 def trace(
     recipe: Recipe, device: torch.device, key: Hashable, one_pass: Callable[[Any, Tracer], Any]
 ) -> Trace | None:
     """`one_pass` gets the twin's patcher, CLIP or VAE. None if the model cannot be traced."""
-    on_gpu = device != CPU
+    kernels = kernels_of(recipe, device)
 
     def study(twin: Built) -> Trace:
-        tracer = Tracer(on_gpu)
+        tracer = Tracer(kernels)
         modules = {layer.name: module for layer in twin.layers if (module := layer.module()) is not None}
-        with _without_casts([] if recipe.is_stock else twin.layers, on_gpu):
+        with _without_casts([] if recipe.is_stock else twin.layers, tracer.on_gpu):
             return tracer.run(modules, lambda: one_pass(twin.stock, tracer))
 
-    return studied(_TRACES, recipe, (on_gpu, recipe.is_stock, key), study)
+    return studied(_TRACES, recipe, (kernels, recipe.is_stock, key), study)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from comfy.model_patcher import ModelPatcher
 
 from ..devices.machine import CPU
 from ..runtime.residency import Residency
-from .memory import LEDGER, MORE_THAN_ANY_DEVICE
+from .memory import LEDGER, MORE_THAN_ANY_DEVICE, give_way_to_comfyui
 
 
 class Watch(ModelPatcher):
@@ -40,8 +40,9 @@ class Watch(ModelPatcher):
         # `/free` on older ComfyUI looks at the main device alone, so that one speaks for all cards.
         if self._is_main and size_bytes > MORE_THAN_ANY_DEVICE and (residency := self._residency()):
             residency.leave(residency.cards() | {self.load_device})
+            residency.unpin()
         elif residency := self.watched():
-            residency.give_way(self.load_device, size_bytes)
+            give_way_to_comfyui(residency, self.load_device, size_bytes)
 
 
 class _StagehandWeights(torch.nn.Module):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 
 from ..config import Keyword, Limit, Stage
 from ..errors import Finding
+from .visits import Call
 
 Place = torch.device | Keyword
 
@@ -47,6 +48,7 @@ class LayerFootprint:
     fixture: bool = False  # too small to be worth streaming
     prefers_ram: bool = False  # under `auto`, a copy in RAM saves reading the file again
     merges_once: bool = True  # if it is resident; a packed layer is merged for every call
+    waits_merged: bool = False  # its patches are merged once even if it waits on another device
     by_rows: bool = False  # a call takes a few of its rows, wherever it is
 
     def bytes_on(self, device: torch.device, compute: torch.device) -> int:
@@ -75,6 +77,9 @@ class Moment:
     tensor_bytes: int = 0
     padded_bytes: int = 0  # with the workspace of its kernels
 
+    def plus(self, size_bytes: int) -> Moment:
+        return Moment(self.tensor_bytes + size_bytes, self.padded_bytes + size_bytes)
+
     def or_more(self, other: Moment) -> Moment:
         return Moment(max(self.tensor_bytes, other.tensor_bytes), max(self.padded_bytes, other.padded_bytes))
 
@@ -92,7 +97,7 @@ class Working:
     host_bytes: int = 0  # the result with its passing copies
     filling_bytes: int = 0  # the part of that which is there at the pass's peak
     once: bool = False  # the layers run one time, in the order of `layers`
-    reads_ahead: bool = True  # False if the pass takes each weight by itself, with no arena
+    calls: Sequence[Call] = ()  # in order; none if that is not known
     piece_size: tuple[int, ...] | None = None  # frames, height and width of a band or tile, in pixels
     piece: Any = None  # what the pass needs to know to work this way
 

@@ -21,9 +21,10 @@ def find_homes(
     compute: torch.device,
     ram: torch.device,
     budgets: Mapping[torch.device, int],
-    stop_at_first_miss: bool,
+    order: Sequence[int],
+    stop_at_first_miss: bool = False,
 ) -> Homes:
-    """With `stop_at_first_miss` a larger budget always takes the same layers and more."""
+    """Layers claim room in `order`. With `stop_at_first_miss` a larger budget takes the same and more."""
     left = dict(budgets)
     homes: Homes = [None] * len(layers)
 
@@ -36,7 +37,6 @@ def find_homes(
             elif stop_at_first_miss:
                 left[device] = -1
 
-    order = spread(len(layers))
     preparing = [
         compute if layer.places.preparing is Keyword.AUTO else layer.places.preparing for layer in layers
     ]

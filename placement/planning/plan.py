@@ -10,6 +10,7 @@ from ..config import Keyword, Limit, Role, Stage
 from ..devices.machine import Machine
 from ..errors import Finding, status_of
 from ..units import mb
+from .cost import Traffic
 from .footprints import ComponentFootprint, Place, StageFootprint, Way, Working
 
 
@@ -42,6 +43,7 @@ class PlannedStage:
     usage: Mapping[torch.device, Usage]
     streamed_bytes: int
     evictions: tuple[Eviction, ...]
+    traffic: Traffic
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,9 @@ class _Run:
             missing = plan.needed_bytes[device] + (taken if device == compute else 0)
             evictions += self._evict(device, missing - self._room(device, limit).spare_bytes, limit, ours)
         usage = self._usage(stage, plan, own, guests, limit)
-        self._stages.append(PlannedStage(stage, plan.working, usage, plan.streamed_bytes, tuple(evictions)))
+        self._stages.append(
+            PlannedStage(stage, plan.working, usage, plan.streamed_bytes, tuple(evictions), plan.traffic)
+        )
         self._note(stage, plan)
 
         self._result_bytes += plan.working.result_bytes

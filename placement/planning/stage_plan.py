@@ -5,18 +5,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
-from itertools import takewhile
 
 import torch
 
 from ..config import Keyword
 from ..devices.machine import CPU
-from ..units import MIB
 from .budget import STAGING_BYTES, Bound, Room, allowance
-from .footprints import LayerFootprint, Moment, Working
-from .homes import Homes, find_homes, offload_copy
+from .cost import Traffic
+from .footprints import LayerFootprint, Working
+from .homes import Homes, find_homes, offload_copy, spread
+from .peak import outsized_merges, peak_of
+from .streaming import Streaming, fastest, least_arena_bytes, traffic_of
+from .visits import Visit, operations_of, visits_of
 
-_MIN_ARENA_BYTES = 64 * MIB
 _PLENTY = Room(1 << 60, 1 << 60, 1 << 60, 1 << 60)
 
 
@@ -47,22 +48,22 @@ class StagePlan:
     allowance_bytes: Mapping[torch.device, int]
     needed_bytes: Mapping[torch.device, int]  # what others must make room for
     peak_bytes: Mapping[torch.device, int]  # with optional copies, and the move to offload
-    arena_bytes: int
+    traffic: Traffic
     cast_buffer_bytes: int
+    keeps_values: bool  # a layer's, from one call of a visit to the next
+    merged_first: frozenset[str]  # layers whose patches are merged before the compute device is filled
+    first_merges_bytes: int  # what that takes there
     streamed_bytes: int  # come to the compute device on every pass
     disk_bytes: int  # the part of those that comes from the file
     shortfalls: tuple[Shortfall, ...]
 
     @property
+    def arena_bytes(self) -> int:
+        return self.traffic.arena_bytes
+
+    @property
     def refusal(self) -> Shortfall | None:
         return next((each for each in self.shortfalls if each.certain), None)
-
-
-def arena_size(sizes: Sequence[int]) -> int:
-    """Room for the running layer and those behind it. A size that occurs once, such as an embedding
-    table's, is not planned for: that layer gets memory of its own for its one call."""
-    typical = max((size for size, count in Counter(sizes).items() if count > 1), default=0)
-    return min(sum(sizes), max(_MIN_ARENA_BYTES, typical * 5 // 2))
 
 
 def devices_of(layers: Sequence[LayerFootprint], compute: torch.device) -> set[torch.device]:
@@ -95,14 +96,22 @@ def plan_stage(
     def faults(plan: StagePlan) -> tuple[bool, int]:
         return bool(plan.refusal), len(plan.shortfalls)
 
+    def tuned(plan: StagePlan) -> StagePlan:
+        """Speed has no say in the way, so only the chosen one is worth the search."""
+        if compute.type != "cuda" or plan.refusal or not plan.arena_bytes:
+            return plan
+        attempt = _Attempt(layers, compute, ram, rooms, plan.working)
+        return attempt.plan(attempt.fastest_streaming())
+
     plans = []
     for working in ways:
         plans.append(plan := _Attempt(layers, compute, ram, rooms, working).plan())
         if plan.refusal.cause is Cause.RESULT if plan.refusal else not excess_bytes(plan):
-            return plan
+            return tuned(plan)
     closest = min(plans, key=lambda plan: (faults(plan), excess_bytes(plan)))
     enough = excess_bytes(closest) + closest.needed_bytes[compute] // 20  # a worse way is not worth less
-    return next(plan for plan in plans if faults(plan) == faults(closest) and excess_bytes(plan) <= enough)
+    near = (plan for plan in plans if faults(plan) == faults(closest) and excess_bytes(plan) <= enough)
+    return tuned(next(near))
 
 
 @dataclass(frozen=True)
@@ -113,12 +122,12 @@ class _Attempt:
     rooms: Mapping[torch.device, Room]
     working: Working
 
-    def plan(self) -> StagePlan:
+    def plan(self, streaming: Streaming | None = None) -> StagePlan:
         layers, compute = self.layers, self.compute
-        homes, arena = self._place(stop_at_first_miss=False)
+        homes, arena = self._place(streaming or self._least_streaming)
         weights = self._weights(homes)
         streamed = [layer for layer, home in zip(layers, homes, strict=True) if home != compute]
-        arena = min(arena, sum(layer.held_bytes for layer in streamed if layer.borrows))
+        arena = min(arena, self._borrowed_bytes(homes))
         # Reading ahead is the first thing to give up.
         device = self._arena_device
         if arena and weights[device] + self._busy(homes, arena)[device] > self.rooms[device].reach_bytes:
@@ -126,6 +135,7 @@ class _Attempt:
             arena = max(0, min(arena, left))
 
         working, padding = self._beside_weights(homes, arena)
+        working[compute] = max(working[compute], self._first_merges_bytes - weights[compute])
         busy = working + padding
         needed = weights + busy
         holders = []
@@ -147,12 +157,52 @@ class _Attempt:
             dict(padding),
             dict(needed),
             dict((weights + busy) | self._after_offload()),
-            arena,
+            traffic_of(layers, self.working, self._visits, homes, compute, arena),
             self._cast_buffer_bytes,
+            self._keeps_values(homes, arena),
+            self._merged_first,
+            self._first_merges_bytes,
             sum(layer.held_bytes for layer in streamed),
             on_disk,
             self._refusals() or self._overruns(needed),
         )
+
+    def fastest_streaming(self) -> Streaming:
+        least = self._least_streaming
+        if not operations_of(self.working.calls):
+            return least
+
+        def needed(streaming: Streaming) -> tuple[Homes, Counter[torch.device]]:
+            homes, arena = self._place(streaming)
+            return homes, self._weights(homes) + self._busy(homes, arena)
+
+        def homes_with(streaming: Streaming) -> Homes | None:
+            homes, sizes = needed(streaming)
+            fits = (size <= max(self.rooms[at].budget_bytes, at_least[at]) for at, size in sizes.items())
+            return homes if all(fits) else None
+
+        _, at_least = needed(least)
+        return fastest(self.layers, self.working, self._visits, self.compute, least, homes_with)
+
+    @cached_property
+    def _least_streaming(self) -> Streaming:
+        sizes = [layer.held_bytes for layer in self.layers if not layer.fixture]
+        return Streaming(least_arena_bytes(sizes), spread(len(self.layers)))
+
+    @cached_property
+    def _merged_first(self) -> frozenset[str]:
+        return frozenset() if self.compute == CPU else outsized_merges(self.layers)
+
+    @cached_property
+    def _first_merges_bytes(self) -> int:
+        first = [layer for layer in self.layers if layer.name in self._merged_first]
+        return sum(layer.held_bytes for layer in first) + max(
+            (layer.merge_bytes for layer in first), default=0
+        )
+
+    @cached_property
+    def _visits(self) -> list[Visit]:
+        return visits_of(self.working.calls, {layer.name for layer in self.layers if layer.borrows})
 
     @property
     def _arena_device(self) -> torch.device:
@@ -163,24 +213,51 @@ class _Attempt:
     def _cast_buffer_bytes(self) -> int:
         """A GPU's allocator reuses memory by itself."""
         running = self.working.layers
-        if self.compute != CPU or not self.working.reads_ahead:
+        if self.compute != CPU:
             return 0
         users = (
             layer for layer in self.layers if layer.borrows and (running is None or layer.name in running)
         )
         return max((layer.cast_bytes + layer.wide_bytes for layer in users), default=0)
 
-    def _place(self, stop_at_first_miss: bool) -> tuple[Homes, int]:
-        def beside(busy: Counter[torch.device]) -> Homes:
-            left = {device: room.budget_bytes - busy[device] for device, room in self.rooms.items()}
-            return find_homes(self.layers, self.compute, self.ram, left, stop_at_first_miss)
+    def _place(self, streaming: Streaming, stop_at_first_miss: bool = False) -> tuple[Homes, int]:
+        """The homes, and the arena that they need."""
+        if self._is_all_resident:
+            return [self.compute] * len(self.layers), 0
 
+        def beside_layers_from(home: torch.device | None) -> Homes:
+            busy = self._busy([home] * len(self.layers), streaming.arena_bytes)
+            return self._homes_beside(busy, streaming.order, stop_at_first_miss)
+
+        # Layers that wait merged need no room for merging during the pass. Those in their file do.
+        if (
+            not stop_at_first_miss
+            and self.compute != self.ram
+            and any(each.waits_merged for each in self.layers)
+        ):
+            homes = beside_layers_from(self.ram)
+            if all(home or not layer.merge_bytes for layer, home in zip(self.layers, homes, strict=True)):
+                return homes, streaming.arena_bytes
+        return beside_layers_from(None), streaming.arena_bytes
+
+    @cached_property
+    def _is_all_resident(self) -> bool:
         resident: Homes = [self.compute] * len(self.layers)
-        if beside(self._busy(resident, 0)) == resident:
-            return resident, 0
-        arena = arena_size([layer.held_bytes for layer in self.layers if not layer.fixture])
-        arena *= self.working.reads_ahead
-        return beside(self._busy([None] * len(self.layers), arena)), arena
+        return self._homes_beside(self._busy(resident, 0), range(len(self.layers)), False) == resident
+
+    def _homes_beside(
+        self, busy: Counter[torch.device], order: Sequence[int], stop_at_first_miss: bool
+    ) -> Homes:
+        left = {device: room.budget_bytes - busy[device] for device, room in self.rooms.items()}
+        return find_homes(self.layers, self.compute, self.ram, left, order, stop_at_first_miss)
+
+    def _keeps_values(self, homes: Homes, arena: int) -> bool:
+        """That is given up along with reading ahead."""
+        return arena >= self._least_streaming.arena_bytes or arena >= self._borrowed_bytes(homes)
+
+    def _borrowed_bytes(self, homes: Homes) -> int:
+        pairs = zip(self.layers, homes, strict=True)
+        return sum(layer.held_bytes for layer, home in pairs if layer.borrows and home != self.compute)
 
     def _weights(self, homes: Homes) -> Counter[torch.device]:
         weights: Counter[torch.device] = Counter()
@@ -198,7 +275,18 @@ class _Attempt:
     ) -> tuple[Counter[torch.device], Counter[torch.device]]:
         """Working memory and its allowance, by device."""
         working, compute = self.working, self.compute
-        peak, spare = self._peak(homes, arena), allowance(compute)
+        lent, spare = arena if self._arena_device == compute else 0, allowance(compute)
+        visits = self._visits if self._keeps_values(homes, arena) else ()
+        peak = peak_of(
+            self.layers,
+            homes,
+            compute,
+            working,
+            visits,
+            self._merged_first,
+            lent,
+            self._cast_buffer_bytes,
+        )
         padded = int(peak.padded_bytes * (1 + spare.share)) + spare.fixed_bytes
         padded += min(spare.gap_bytes, working.peak.tensor_bytes)
         sizes, padding = Counter({compute: peak.tensor_bytes}), Counter({compute: padded - peak.tensor_bytes})
@@ -208,32 +296,9 @@ class _Attempt:
         else:
             sizes[self.ram] += working.host_bytes
         sizes[self._arena_device] += arena
-        if arena and compute.type == "cuda":
+        if self.layers and compute.type == "cuda":
             sizes[self.ram] += STAGING_BYTES
         return sizes, padding
-
-    def _peak(self, homes: Homes, arena: int) -> Moment:
-        """Activations, with the passing copies of the layer that runs at that moment."""
-        working, compute = self.working, self.compute
-        lent, buffer = arena if self._arena_device == compute else 0, self._cast_buffer_bytes
-        tensors, padded = working.peak.tensor_bytes, working.peak.padded_bytes
-        borrowers = {layer.name for layer in self.layers if layer.borrows}
-        # Buffers are made when a layer first needs them, which is after a text encoder's embedding table.
-        early = (
-            set(takewhile(lambda name: name not in borrowers, working.layers or ())) if working.once else ()
-        )
-        for layer, home in zip(self.layers, homes, strict=True):
-            moment = working.peak if working.layers is None else working.layers.get(layer.name)
-            copies = layer.unpack_bytes + layer.merge_bytes - (lent + buffer if layer.name in early else 0)
-            copies += 0 if buffer and layer.borrows else layer.cast_bytes
-            if home == compute and layer.merge_bytes and layer.merges_once:
-                moment = Moment()  # merged once, before anything runs
-            elif home != compute and not layer.by_rows and not (layer.borrows and layer.held_bytes <= lent):
-                copies += layer.held_bytes
-            if moment and copies:
-                tensors = max(tensors, moment.tensor_bytes + copies)
-                padded = max(padded, moment.padded_bytes + copies)
-        return Moment(tensors + buffer, padded + buffer)
 
     def _after_offload(self) -> Counter[torch.device]:
         sizes: Counter[torch.device] = Counter()
@@ -250,7 +315,9 @@ class _Attempt:
         titles: dict[torch.device, str] = {}
         largest, largest_title = 0, ""
         has_demands = any(layer.places.onload not in (Keyword.AUTO, Keyword.DISK) for layer in self.layers)
-        homes = self._place(stop_at_first_miss=True)[0] if has_demands else [None] * len(self.layers)
+        homes: Homes = [None] * len(self.layers)
+        if has_demands:
+            homes, _ = self._place(self._least_streaming, stop_at_first_miss=True)
         for layer, home in zip(self.layers, homes, strict=True):
             if layer.fixture:
                 required[compute] += layer.resident_bytes

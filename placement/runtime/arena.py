@@ -18,12 +18,15 @@ class Arena:
 
     def take(self, size_bytes: int) -> int | None:
         size_bytes = max(size_bytes, ALIGNMENT)
-        for start in (self._last_end, 0, *self._taken.values()):
-            end = start + size_bytes
-            if end <= self.size_bytes and all(end <= a or b <= start for a, b in self._taken.items()):
-                self._taken[start] = self._last_end = end
-                return start
-        return None
+        starts = sorted(self._taken)
+        gaps = zip((0, *map(self._taken.__getitem__, starts)), (*starts, self.size_bytes), strict=True)
+        roomy = [(begin, end) for begin, end in gaps if end - begin >= size_bytes]
+        if not roomy:
+            return None
+        goes_on = any(begin <= self._last_end <= end - size_bytes for begin, end in roomy)
+        start = self._last_end if goes_on else roomy[0][0]
+        self._taken[start] = self._last_end = start + size_bytes
+        return start
 
     def give_back(self, start: int) -> None:
         del self._taken[start]

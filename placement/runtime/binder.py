@@ -1,8 +1,8 @@
 """Putting real weights into each module for its call, and placeholders back afterwards."""
 
-import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,11 +12,14 @@ from torch.utils.hooks import RemovableHandle
 from ..devices.machine import CPU
 from ..errors import StagehandError
 from ..planning.stage_plan import StagePlan
+from ..planning.visits import visits_of
 from .cast_buffer import CastBuffer
 from .host_memory import allocate, empty_like
 from .layer import Layer
 from .ledger import Surroundings
 from .order import LayerOrder
+from .slot import Slot
+from .stopwatch import Stopwatch
 from .stream import Stream
 
 
@@ -31,23 +34,24 @@ class Binder:
         surroundings: Surroundings,
     ) -> None:
         self._outside_forward = surroundings.outside_forward
-        self.waited_s = 0.0
+        self.stopwatch = Stopwatch()
         self._stream: Stream | None = None
         self._cast_buffer: CastBuffer | None = None
-        self._cast_buffer_bytes = 0
+        self._cast_buffer_bytes, self._keeps_values = 0, False
         self._layers = layers
         self._open_stream = open_stream
         self._opened = False
         self._order = LayerOrder([layer.name for layer in layers if layer.borrows])
         self._hooks: dict[Layer, list[RemovableHandle]] = {}
         self._depth: dict[Layer, int] = {}
+        # What layers compute with, for as long as their visit lasts.
+        self._visiting: dict[Layer, dict[Slot, torch.Tensor]] = {}
         self.unbind_all()
 
     def follow(self, plan: StagePlan) -> None:
-        self._cast_buffer_bytes = plan.cast_buffer_bytes
-        if traced := plan.working.layers:
-            borrowers = {layer.name for layer in self._layers if layer.borrows}
-            self._order.expect(name for name in traced if name in borrowers)
+        self._cast_buffer_bytes, self._keeps_values = plan.cast_buffer_bytes, plan.keeps_values
+        if calls := plan.working.calls:
+            self._order.expect(visits_of(calls, {layer.name for layer in self._layers if layer.borrows}))
 
     def buffer_bytes(self, device: torch.device) -> int:
         arena = self._stream.size_bytes if self._stream and self._stream.device == device else 0
@@ -63,6 +67,18 @@ class Binder:
                 for slot in slots:
                     slot.bind(slot.value())
 
+    @contextmanager
+    def called(self, layer: Layer) -> Iterator[None]:
+        """For code that does a layer's work without calling its module."""
+        self._enter(layer, ())
+        yield
+        self._leave(layer, ())
+
+    def forget_values(self) -> None:
+        """For when patches change between the calls of a visit."""
+        for layer in list(self._visiting):
+            self._end_visit(layer)
+
     def unbind(self, layer: Layer) -> None:
         for slot in layer.all_slots:
             slot.unbind()
@@ -77,6 +93,8 @@ class Binder:
         stream, self._stream, self._cast_buffer, self._opened = self._stream, None, None, False
         if stream:
             stream.close()
+        self._visiting.clear()
+        self.stopwatch.collect()
 
     def _enter(self, layer: Layer, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         """Returns the call's arguments if they are to change."""
@@ -88,42 +106,62 @@ class Binder:
                 f"{layer.component.title} comes from a Stagehand Loader, which cannot train: a layer's "
                 "weights are gone before the backward pass. Load this model with a stock loader."
             )
-        start, changed = time.perf_counter(), None
+        slots = layer.slots
         if layer.borrows:
-            self._bind_borrowed(layer, args)
+            self._bind_borrowed(layer, slots, args)
         elif args and (table := layer.table()):
-            wanted, places = args[0].unique(return_inverse=True)
-            table.bind(table.rows(wanted))
-            changed = places, *args[1:]
+            with self.stopwatch.timing(table.device):
+                wanted, places = args[0].unique(return_inverse=True)
+                table.bind(table.rows(wanted))
+            return places, *args[1:]
         else:
-            for slot in layer.slots:
-                slot.bind(slot.value())
-        self.waited_s += time.perf_counter() - start
-        return changed
+            with self._timing(slots):
+                for slot in slots:
+                    slot.bind(slot.value())
+        return None
 
-    def _bind_borrowed(self, layer: Layer, args: tuple[Any, ...]) -> None:
+    def _timing(self, slots: list[Slot]) -> AbstractContextManager[None]:
+        waiting = next((slot for slot in slots if not slot.ready), None)
+        return self.stopwatch.timing(waiting.device) if waiting else nullcontext()
+
+    def _bind_borrowed(self, layer: Layer, slots: list[Slot], args: tuple[Any, ...]) -> None:
         self._order.ran(layer.name)
+        for other in [other for other in self._visiting if other is not layer]:
+            if not (self._depth.get(other) or self._order.will_repeat(other.name)):
+                self._end_visit(other)
+        if layer not in self._visiting:
+            with self._timing(slots):
+                self._visiting[layer] = self._prepared(layer, slots, args)
+        for slot, value in self._visiting[layer].items():
+            slot.bind(value)
+
+    def _prepared(self, layer: Layer, slots: list[Slot], args: tuple[Any, ...]) -> dict[Slot, torch.Tensor]:
         if not self._opened:
             self._stream, self._opened = self._open_stream(self._order), True
             self._cast_buffer = CastBuffer(self._cast_buffer_bytes) if self._cast_buffer_bytes else None
-        fetched = self._stream.acquire(layer) if self._stream else {}
+        fetched = self._stream.acquire(layer.name) if self._stream else {}
         memory = self._cast_buffer.lend(layer) if self._cast_buffer else allocate
+        values = {slot: slot.value(fetched.get(slot), memory) for slot in slots}
         is_wide = self._cast_buffer and args and getattr(args[0], "dtype", None) == torch.float32
-        narrow = layer.narrow_weight() if is_wide else None
-        for slot in layer.slots:
-            value = slot.value(fetched.get(slot), memory)
-            if slot is narrow and value.is_cpu:  # exact, so ComfyUI's own cast would give the same
-                value = torch.nn.Parameter(empty_like(value, torch.float32, memory).copy_(value), False)
-            slot.bind(value)
+        if is_wide and (narrow := layer.narrow_weight()) and values[narrow].is_cpu:
+            # Exact, so ComfyUI's own cast would give the same.
+            wide = empty_like(values[narrow], torch.float32, memory).copy_(values[narrow])
+            values[narrow] = torch.nn.Parameter(wide, False)
+        return values
 
     def _leave(self, layer: Layer, args: tuple[Any, ...]) -> None:
         self._depth[layer] = max(0, self._depth.get(layer, 0) - 1)
         if not self._depth[layer]:
             self.unbind(layer)
-            if self._stream:
-                self._stream.release(layer)
-            if self._cast_buffer:
-                self._cast_buffer.release(layer)
+            if not (self._keeps_values and self._order.will_repeat(layer.name)):
+                self._end_visit(layer)
+
+    def _end_visit(self, layer: Layer) -> None:
+        self._visiting.pop(layer, None)
+        if self._stream:
+            self._stream.release(layer.name)
+        if self._cast_buffer:
+            self._cast_buffer.release(layer)
 
     def _hook(self, layer: Layer) -> None:
         module = layer.module()

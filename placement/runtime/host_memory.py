@@ -1,11 +1,11 @@
-"""Host buffers that the operating system gets back the moment they are dropped, page-locked on request."""
+"""Host buffers that the operating system gets back the moment they are dropped, and can be page-locked."""
 
 from __future__ import annotations
 
 import contextlib
-import logging
 import mmap
 import sys
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -13,65 +13,46 @@ import torch
 from ..devices.machine import CPU
 from ..units import KIB
 
-log = logging.getLogger(__name__)
-
 Allocate = Callable[[int], torch.Tensor]
 
 _MIN_MAPPED_BYTES = 256 * KIB
-_PORTABLE = 1  # cudaHostRegisterPortable: locked for every card
 
 
-class _Mapping(mmap.mmap):
+class Pages(mmap.mmap):
     """Anonymous pages. torch's own pinned allocator rounds up to a power of two and never gives back."""
 
-    locked: tuple[int, torch.device] | None = None
+    address = 0
+    unpin: Callable[[], None] | None = None  # set while they are page-locked
 
     def __del__(self) -> None:
-        if self.locked and not sys.is_finalizing():
-            address, card = self.locked
-            Pinner.locked_bytes -= len(self)
-            torch.cuda.synchronize(card)
-            torch.cuda.cudart().cudaHostUnregister(address)
+        if self.unpin and not sys.is_finalizing():
+            self.unpin()
 
 
-class Pinner:
-    """Locks pages for one card for as long as the pack's total stays within a limit."""
-
-    locked_bytes = 0
-
-    def __init__(self, card: torch.device, limit_bytes: int) -> None:
-        self._card = card
-        self._limit_bytes = limit_bytes
-
-    @property
-    def left_bytes(self) -> int:
-        return max(0, self._limit_bytes - Pinner.locked_bytes)
-
-    def lock(self, mapping: _Mapping, address: int) -> None:
-        if len(mapping) > self.left_bytes:
-            return
-        with torch.cuda.device(self._card):
-            if torch.cuda.cudart().cudaHostRegister(address, len(mapping), _PORTABLE) == 0:
-                mapping.locked = (address, self._card)
-                Pinner.locked_bytes += len(mapping)
-                return
-            # CUDA keeps the failure for the next kernel launch, so spend it on one that does not matter.
-            with contextlib.suppress(RuntimeError):
-                torch.ones(1, device=self._card).add_(1)
-        self._limit_bytes = 0
-        log.warning("Stagehand: the driver refused page-locked memory; carrying on with slower copies.")
+_BY_ADDRESS: weakref.WeakValueDictionary[int, Pages] = weakref.WeakValueDictionary()
 
 
-def allocate(size_bytes: int, pinner: Pinner | None = None) -> torch.Tensor:
-    """Uninitialised bytes, aligned to at least 64."""
-    mapping = _map(size_bytes) if size_bytes >= _MIN_MAPPED_BYTES else None
-    if mapping is None:
+def allocate(size_bytes: int, pinnable: bool = False) -> torch.Tensor:
+    """Uninitialised bytes, aligned to at least 64. Only whole pages can be locked, however few the bytes."""
+    pages = _map(size_bytes) if size_bytes >= (1 if pinnable else _MIN_MAPPED_BYTES) else None
+    if pages is None:
         return torch.empty(size_bytes, dtype=torch.uint8, device=CPU)
     # Through a memoryview, so that the mapping cannot be closed under the tensor.
-    buffer = torch.frombuffer(memoryview(mapping), dtype=torch.uint8)
-    if pinner:
-        pinner.lock(mapping, buffer.data_ptr())
+    buffer = torch.frombuffer(memoryview(pages), dtype=torch.uint8)
+    if pinnable:
+        pages.address = buffer.data_ptr()
+        _BY_ADDRESS[pages.address] = pages
     return buffer
+
+
+def pages_of(tensor: torch.Tensor) -> Pages | None:
+    """None unless the tensor is in a buffer that was allocated as pinnable."""
+    return _BY_ADDRESS.get(tensor.untyped_storage().data_ptr()) if tensor.is_cpu else None
+
+
+def is_pinned(tensor: torch.Tensor) -> bool:
+    pages = pages_of(tensor)
+    return pages is not None and pages.unpin is not None
 
 
 def empty_like(
@@ -81,14 +62,14 @@ def empty_like(
     return memory(like.numel() * dtype.itemsize).view(dtype).view(like.shape)
 
 
-def _map(size_bytes: int) -> _Mapping | None:
+def _map(size_bytes: int) -> Pages | None:
     try:
         if sys.platform == "win32":
-            return _Mapping(-1, size_bytes)
-        mapping = _Mapping(-1, size_bytes, flags=mmap.MAP_PRIVATE)
+            return Pages(-1, size_bytes)
+        pages = Pages(-1, size_bytes, flags=mmap.MAP_PRIVATE)
     except OSError:
         return None
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
-            mapping.madvise(mmap.MADV_HUGEPAGE)  # far fewer page faults on the first fill
-    return mapping
+            pages.madvise(mmap.MADV_HUGEPAGE)  # far fewer page faults on the first fill
+    return pages

@@ -12,7 +12,6 @@ from ..planning.footprints import LayerFootprint, Places
 from ..units import MIB
 from ..weights.unpacking import scratch_bytes
 from .arena import aligned
-from .host_memory import Pinner
 from .slot import Slot
 
 _MAX_FIXTURE_BYTES = MIB
@@ -98,6 +97,7 @@ class Layer:
             fixture=self.fixture,
             prefers_ram=bool(patched) or self.bytes_on(CPU) > 0,
             merges_once=not any(slot in packed for slot in patched),
+            waits_merged=bool(patched) and all(slot.can_wait_merged for slot in patched),
             by_rows=by_rows,
         )
 
@@ -105,13 +105,20 @@ class Layer:
         return sum(slot.bytes_on(device) for slot in self.all_slots)
 
     def devices(self) -> set[torch.device]:
-        return {
-            device for slot in self.all_slots for device in (*slot.copies, slot.device) if slot.is_on(device)
-        }
+        return {device for slot in self.all_slots for device in slot.devices()}
 
-    def hold(self, device: torch.device, pinner: Pinner | None = None) -> None:
-        for slot in self.slots:
-            slot.hold(device, pinner)
+    @property
+    def is_settled(self) -> bool:
+        """Whether each device that has some of it has all that the layer needs there."""
+        devices = self.devices()
+        return all(slot.is_settled_on(device) for slot in self.slots for device in devices)
+
+    @property
+    def is_merged(self) -> bool:
+        return all(slot.is_merged for slot in self.slots if slot.patch)
+
+    def tensors_in_ram(self) -> list[torch.Tensor]:
+        return [tensor for slot in self.all_slots for tensor in slot.waiting_on(CPU)]
 
     def drop(self, device: torch.device) -> None:
         for slot in self.all_slots:

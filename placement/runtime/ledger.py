@@ -14,6 +14,7 @@ from ..config import Limit
 from ..devices.machine import CPU
 from ..planning.budget import Room, room_of
 from .meter import used_bytes
+from .pinning import PinAccount
 
 if TYPE_CHECKING:
     from .residency import Residency
@@ -38,14 +39,15 @@ class Surroundings(Protocol):
     def outside_forward(self) -> AbstractContextManager[object]:
         """Marks memory that is taken or freed during a forward pass without being part of it."""
 
-    def allows_pinning(self) -> bool: ...
+    @property
+    def pins(self) -> PinAccount: ...
 
 
 class Ledger:
     def __init__(self, surroundings: Surroundings) -> None:
         self.surroundings = surroundings
         self.limit = Limit()  # of the run that is under way, or else the last one
-        self.reserves: Mapping[torch.device, int] = {}  # what that run leaves free on each card
+        self.reserves: Mapping[torch.device, int] = {}  # what that run leaves free on each device
         # Least recently used first. Weak, because a model's memory goes with its last user.
         self._models: weakref.WeakKeyDictionary[Residency, None] = weakref.WeakKeyDictionary()
 

@@ -10,9 +10,9 @@ import torch
 from ..devices.host import PROCESS
 from ..devices.machine import CPU
 
-# Each sample interrupts compute: at the shortest interval that cost 3% of a step. A long stage's peak
-# lasts longer or comes again, so the interval grows with its age.
-_LEAST_SECONDS, _MOST_SECONDS, _SHARE_OF_AGE = 0.005, 0.1, 0.01
+# Each sample interrupts compute: every 5 ms, that costs 3% of a step. A long stage's peak lasts longer or
+# comes again, so the interval grows with its age.
+_LEAST_SECONDS, _MOST_SECONDS, _SHARE_OF_AGE = 0.02, 0.1, 0.01
 
 
 def used_bytes(device: torch.device) -> int:

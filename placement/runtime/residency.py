@@ -5,7 +5,10 @@ from __future__ import annotations
 import logging
 import time
 import weakref
-from collections.abc import Container, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import AbstractContextManager
+from itertools import chain
+from typing import Any, TypeVar
 
 import torch
 
@@ -13,21 +16,24 @@ from ..config import Limit
 from ..devices.machine import CPU
 from ..errors import StagehandError
 from ..planning import stage_plan
-from ..planning.budget import STAGING_BYTES
 from ..planning.footprints import LayerFootprint, Working
 from ..planning.homes import offload_holders, spread
 from ..planning.stage_plan import StagePlan
+from ..planning.streaming import least_arena_bytes
 from ..weights.file import WeightFile
 from .binder import Binder
-from .host_memory import Pinner
 from .layer import Layer
 from .ledger import Ledger
+from .moving import Move, Mover
 from .order import LayerOrder
+from .pinning import Pinner, unpin
 from .slot import Merge, Patch, Slot
 from .stream import Stream, arena_bytes_for
-from .transfer import CudaLink, HostLink
+from .transfer import READERS, CudaLink, HostLink
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class Residency:
@@ -46,9 +52,16 @@ class Residency:
         self.limit = limit  # of its Loader
         self.device = self._configured_device = device  # where it computes, or last did
         self.plan: StagePlan | None = None  # None in the offload stage
+        # What has been worked out from the slots since one of them last changed.
+        self._derived: dict[Hashable, Any] = {}
+        for layer in layers:
+            for slot in layer.all_slots:
+                slot.on_change = self._derived.clear
         self._compute_on(device)
         self.assign(device)
         self.running = False
+        self.is_announced = False  # a pass of it is about to run, or is running
+        self.patched_by: weakref.ref[Any] | None = None  # the patcher whose patches its slots have
         self._moving_s = 0.0
         self._ledger = ledger
         owner = weakref.proxy(self)  # no cycle, so that the memory goes when the model does
@@ -62,7 +75,7 @@ class Residency:
     @property
     def waited_s(self) -> float:
         """How long compute has stood still for this model's weights, in all."""
-        return self._moving_s + self._binder.waited_s
+        return self._moving_s + self._binder.stopwatch.seconds
 
     def assign(self, device: torch.device, cap_bytes: int | None = None) -> None:
         """Sets where it computes unless a node says otherwise, and the most RAM that it may take for that."""
@@ -71,14 +84,22 @@ class Residency:
             self._compute_on(device)
 
     def bytes_on(self, device: torch.device) -> int:
-        return self._binder.buffer_bytes(device) + sum(layer.bytes_on(device) for layer in self.layers)
+        held = self._memo(("bytes", device), lambda: sum(layer.bytes_on(device) for layer in self.layers))
+        return self._binder.buffer_bytes(device) + held
+
+    def holders(self) -> list[set[torch.device]]:
+        """For each layer, the devices that have a copy."""
+        return self._memo("holders", lambda: [layer.devices() for layer in self.layers])
 
     def devices(self) -> set[torch.device]:
         """Every device that this model may come to hold weights on."""
-        return stage_plan.devices_of(self._footprints(self.device), self.device)
+        return self._devices_for(self.device)
 
     def wanted_bytes(self, device: torch.device, compute: torch.device) -> int:
-        plan = stage_plan.unbounded(self._footprints(compute), compute, Working())
+        plan = self._memo(
+            ("unbounded", compute),
+            lambda: stage_plan.unbounded(self._footprints(compute), compute, Working()),
+        )
         wanted = plan.needed_bytes.get(device, 0) - plan.allowance_bytes.get(device, 0)
         return min(wanted, self._ledger.limit_on(device) or wanted)
 
@@ -86,16 +107,23 @@ class Residency:
         """Placeholders in every module, and no stream."""
         self._binder.unbind_all()
 
+    def called(self, layer: Layer) -> AbstractContextManager[None]:
+        """Binds a layer's weights as a call of its module would, with the same reading ahead."""
+        return self._binder.called(layer)
+
     def set_patches(self, patches: Mapping[Slot, Patch]) -> None:
         self.unbind()
+        self.patched_by = None
+        self._derived.clear()  # the modules' flags, and tensors that other nodes put there, count too
         for layer in self.layers:
             for slot in layer.all_slots:
                 slot.set_patch(patches.get(slot))
 
     def set_overlays(self, overlays: Mapping[Slot, Merge]) -> None:
+        self._binder.forget_values()
         for layer in self.layers:
             for slot in layer.all_slots:
-                slot.overlay = overlays.get(slot)
+                slot.set_overlay(overlays.get(slot))
                 if slot.overlay:
                     self._binder.unbind(layer)
 
@@ -105,7 +133,7 @@ class Residency:
         footprints = self._footprints(device)
         rooms = {
             each: self._ledger.room(self, each, guest_bytes if each == device else 0)
-            for each in stage_plan.devices_of(footprints, device)
+            for each in self._devices_for(device)
         }
         rooms[CPU] = rooms[CPU].capped(self._cap_bytes if device == CPU else None)
         unified = device == self._ledger.surroundings.ram != CPU
@@ -122,7 +150,9 @@ class Residency:
         for each in sorted(plan.needed_bytes, key=lambda each: each == CPU):
             room = self._ledger.room(self, each, guest_bytes if each == device else 0)
             self._ledger.evict(each, plan.needed_bytes[each] - room.spare_bytes, keep=self)
+        self._merge_outsized(plan)
         self._move(plan.holders)
+        self._prepare_streamed()
         self._moving_s += time.perf_counter() - start
 
     def begin_run(self, long: bool) -> None:
@@ -144,10 +174,10 @@ class Residency:
         self.end_run()
         if self.plan is None:
             return
-        self.plan = None
+        has_streamed, self.plan = self.plan.streamed_bytes > 0, None
         holders, all_fit = offload_holders(
             self._footprints(self.device),
-            [layer.devices() for layer in self.layers],
+            self.holders(),
             self.device,
             lambda place: self._unused_bytes(place) if refill and place not in avoid else None,
         )
@@ -157,6 +187,8 @@ class Residency:
         except (StagehandError, torch.cuda.OutOfMemoryError) as error:
             trouble = str(error)
             self._move(holders, fill=False)
+        if has_streamed:  # its buffers
+            self._ledger.surroundings.return_memory()
         if trouble:
             log.warning(
                 "Stagehand: part of %s waits on disk, not its offload_device. %s", self.title, trouble
@@ -168,19 +200,7 @@ class Residency:
         self.unbind()
         if not self.running:
             self.offload(avoid={device})
-        excess = size_bytes - (before - self.bytes_on(device))
-        ram_left = 0 if CPU in self._ledger.pool(device) else self._unused_bytes(CPU)
-        for index in reversed(spread(len(self.layers))):
-            layer = self.layers[index]
-            if excess <= 0:
-                break
-            excess -= layer.bytes_on(device)
-            if layer.component.places.may_wait_in_ram:
-                for slot in layer.slots:
-                    if device in slot.copies and CPU not in slot.copies and slot.held_bytes <= ram_left:
-                        ram_left -= slot.held_bytes
-                        slot.hold(CPU)
-            layer.drop(device)
+        self._shed(device, size_bytes - (before - self.bytes_on(device)))
         self._ledger.surroundings.return_memory()
         return before - self.bytes_on(device)
 
@@ -191,9 +211,13 @@ class Residency:
         for device in devices:
             self.give_way(device, float("inf"))
 
+    def unpin(self) -> None:
+        """Its copies stay in RAM, but no longer count as page-locked."""
+        unpin(self._tensors_in_ram())
+
     def cards(self) -> set[torch.device]:
         """Those that it may use, and those that it has left weights on."""
-        return self.devices().union(*(layer.devices() for layer in self.layers)) - {CPU}
+        return self.devices().union(*self.holders()) - {CPU}
 
     def release(self) -> None:
         """Hold nothing, whatever the offload stage says."""
@@ -202,6 +226,7 @@ class Residency:
         for file in self.files:
             file.forget()
         self._move([set()] * len(self.layers))
+        self._ledger.surroundings.return_memory()
 
     def _compute_on(self, device: torch.device) -> None:
         self.device = device
@@ -209,60 +234,126 @@ class Residency:
             for slot in layer.all_slots:
                 slot.compute_on(device)
 
+    def _memo(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._derived:
+            self._derived[key] = make()
+        value: T = self._derived[key]
+        return value
+
+    def _shed(self, device: torch.device, size_bytes: float) -> None:
+        """Takes layers off a device until that much is free. They go to RAM as far as they may."""
+        ram_left = 0 if CPU in self._ledger.pool(device) else self._unused_bytes(CPU)
+        for index in reversed(spread(len(self.layers))):
+            layer = self.layers[index]
+            if size_bytes <= 0:
+                break
+            size_bytes -= layer.bytes_on(device)
+            if layer.component.places.may_wait_in_ram:
+                for slot in layer.slots:
+                    if slot.held_bytes <= ram_left and slot.download(device, self.device.type == "cuda"):
+                        ram_left -= slot.held_bytes
+            layer.drop(device)
+
     def _move(self, holders: Sequence[Set[torch.device]], fill: bool = True) -> None:
+        unsettled = self._memo("unsettled", lambda: {each for each in self.layers if not each.is_settled})
+        moves = zip(self.layers, self.holders(), holders, strict=True)
+        self._make(
+            [Move(layer, now, wanted) for layer, now, wanted in moves if now != wanted or layer in unsettled],
+            fill,
+        )
+
+    def _make(self, moves: Sequence[Move], fill: bool = True) -> None:
         """A cancel stops the filling, and ComfyUI raises it when the first layer runs."""
+        if not moves:
+            return
         surroundings = self._ledger.surroundings
-        pinner = self._pinner(for_staging=False)
-        moves = [(layer, layer.devices(), wanted) for layer, wanted in zip(self.layers, holders, strict=True)]
-        # Layers that leave a device go first, to make room for those that arrive.
-        moves.sort(key=lambda move: (not move[1] - move[2], bool(move[2] - move[1])))
         try:
-            for layer, now, wanted in moves:
-                if fill and not surroundings.cancelled():
-                    # The compute device comes last, so that it is filled from another copy, not the file.
-                    for device in sorted(wanted, key=lambda device: device == self.device):
-                        layer.hold(device, pinner)
-                for device in now - wanted:
-                    layer.drop(device)
+            Mover(self.device, self._pinner(), lambda: not fill or surroundings.cancelled()).move(moves)
         finally:
             surroundings.return_memory()
+
+    def _merge_outsized(self, plan: StagePlan) -> None:
+        first = {
+            layer: wanted
+            for layer, wanted in zip(self.layers, plan.holders, strict=True)
+            if layer.name in plan.merged_first and wanted and not layer.is_merged
+        }
+        if first:
+            planned = plan.needed_bytes[self.device] - plan.allowance_bytes[self.device]
+            self._shed(self.device, self.bytes_on(self.device) + plan.first_merges_bytes - planned)
+            self._make([Move(layer, layer.devices(), wanted) for layer, wanted in first.items()])
+            self._merge_into_copies(layer for layer, wanted in first.items() if self.device not in wanted)
+
+    def _prepare_streamed(self) -> None:
+        """Spares every step what can be done once for layers that wait away from the compute device."""
+        places = list(zip(self.layers, self.holders(), strict=True))
+        streamed = [layer for layer, devices in places if self.device not in devices]
+        if pinner := self._pinner():
+            resting = [model for model in self._ledger.models if model is not self and not model.running]
+            others = chain(
+                *(model._tensors_in_ram() for model in resting),
+                self._tensors_in_ram(layer for layer, devices in places if self.device in devices),
+                self._tensors_in_ram(streamed) if pinner.left_bytes(0) < 0 else (),
+            )
+            pinner.pin_weights(self._tensors_in_ram(streamed), others)
+        if self.device != CPU:
+            self._merge_into_copies(streamed)
+
+    def _merge_into_copies(self, layers: Iterable[Layer]) -> None:
+        for layer in layers:
+            if not self._ledger.surroundings.cancelled():
+                for slot in layer.slots:
+                    slot.merge_into_copy()
+
+    def _tensors_in_ram(self, layers: Iterable[Layer] | None = None) -> Iterator[torch.Tensor]:
+        for layer in self.layers if layers is None else layers:
+            yield from layer.tensors_in_ram()
 
     def _unused_bytes(self, device: torch.device) -> int:
         return self._ledger.room(self, device).spare_bytes - self.bytes_on(device)
 
-    def _footprints(self, compute: torch.device) -> list[LayerFootprint]:
-        # When a node sends the model to another device, stages that shared the old one go along.
-        components = {layer.component for layer in self.layers}
-        places = {each: each.places.moved(self._configured_device, compute) for each in components}
-        return [layer.footprint(places[layer.component]) for layer in self.layers]
+    def _devices_for(self, compute: torch.device) -> set[torch.device]:
+        return self._memo(
+            ("devices", compute), lambda: stage_plan.devices_of(self._footprints(compute), compute)
+        )
 
-    def _pinner(self, for_staging: bool) -> Pinner:
-        pinned_bytes = self._ledger.limit.pinned_bytes
-        limit = STAGING_BYTES if pinned_bytes is None else pinned_bytes
-        if self.device.type != "cuda" or not self._ledger.surroundings.allows_pinning():
-            limit = 0
-        return Pinner(self.device, limit if for_staging else limit - STAGING_BYTES)
+    def _footprints(self, compute: torch.device) -> list[LayerFootprint]:
+        def measure() -> list[LayerFootprint]:
+            # When a node sends the model to another device, stages that shared the old one go along.
+            components = {id(layer.component): layer.component for layer in self.layers}
+            places = {
+                key: each.places.moved(self._configured_device, compute) for key, each in components.items()
+            }
+            return [layer.footprint(places[id(layer.component)]) for layer in self.layers]
+
+        return self._memo(("footprints", compute), measure)
+
+    def _pinner(self) -> Pinner | None:
+        if self.device.type != "cuda":
+            return None
+        return Pinner(self.device, self._ledger.surroundings.pins, self._ledger.limit.pinned_bytes)
 
     def _open_stream(self, order: LayerOrder) -> Stream | None:
-        cuda = self.device.type == "cuda"
+        pinner = self._pinner()
 
         def is_missing(slot: Slot) -> bool:
             # Other makers' GPUs are only touched from the compute thread, so only file reads run ahead.
-            return not slot.is_on(self.device) and (cuda or all(each.type == "cuda" for each in slot.copies))
+            devices = slot.devices()
+            is_ahead = pinner or all(each.type == "cuda" for each in devices)
+            return not (slot.merged is not None or self.device in slot.copies) and bool(is_ahead)
 
-        missing = {layer: list(filter(is_missing, layer.slots)) for layer in self.layers if layer.borrows}
-        missing = {layer: slots for layer, slots in missing.items() if slots}
+        missing = {
+            layer.name: list(filter(is_missing, layer.slots)) for layer in self.layers if layer.borrows
+        }
+        missing = {name: slots for name, slots in missing.items() if slots}
         sizes = [arena_bytes_for(slots) for slots in missing.values()]
         # A model that gave way after it was planned streams more than its plan says.
         planned = self.plan and self.plan.streamed_bytes
         size_bytes = min(
-            sum(sizes), self.plan.arena_bytes if self.plan and planned else stage_plan.arena_size(sizes)
+            sum(sizes), self.plan.arena_bytes if self.plan and planned else least_arena_bytes(sizes)
         )
         if not size_bytes:
             return None
-        link = (
-            CudaLink(size_bytes, self.device, self._pinner(for_staging=True))
-            if cuda
-            else HostLink(size_bytes)
-        )
-        return Stream(missing, link, order)
+        # On the CPU more readers only take cores from compute.
+        link = CudaLink(self.device, pinner) if pinner else HostLink(1 if self.device == CPU else READERS)
+        return Stream(missing, size_bytes, link, order)

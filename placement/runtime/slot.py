@@ -5,8 +5,8 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from typing import Any
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,10 +14,11 @@ from ..devices.machine import CPU
 from ..weights.placeholder import Cell, Placeholder
 from ..weights.source import Held, Source, Unpacked, cast, uncast
 from ..weights.unpacking import unpack
-from .host_memory import Allocate, Pinner, allocate, empty_like
+from .host_memory import Allocate, allocate, empty_like
 from .transfer import copy_to
 
 Merge = Callable[["Slot", torch.Tensor], torch.Tensor]
+Form = Callable[[Sequence[torch.Tensor]], torch.Tensor]  # makes a parameter or buffer of plain tensors
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,47 @@ class Patch:
     merge: Callable[[Slot, torch.Tensor, bool], torch.Tensor]  # told whether it may overwrite the weight
 
 
+class Values(NamedTuple):
+    """A slot's plain tensors on some device."""
+
+    tensors: Sequence[torch.Tensor]
+    merged_form: Form | None = None  # if they have the patch in them already
+
+
+class _MergedCopy(NamedTuple):
+    """Takes the place of an unpatched copy away from the compute device. The file is the backup."""
+
+    device: torch.device
+    values: Values
+    made_for: Hashable  # the patch, and the compute device, on which the bits depend too
+
+
 def leaves(tensor: Any) -> list[Any]:
     """The plain tensors inside a quantised one, or the tensor itself."""
     if hasattr(tensor, "__tensor_flatten__"):
         return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
     return [tensor]
+
+
+def _form_of(like: Any, is_parameter: bool, requires_grad: bool) -> Form:
+    """It keeps none of the tensor's memory."""
+    if not hasattr(like, "__tensor_flatten__"):
+        return partial(_plain, is_parameter, requires_grad)
+    names, context = like.__tensor_flatten__()
+    unflatten, layout = type(like).__tensor_unflatten__, (like.shape, like.stride())
+
+    def quantised(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        packed: torch.Tensor = unflatten(dict(zip(names, tensors, strict=True)), context, *layout)
+        packed._is_param = is_parameter  # Parameter() would copy the scales
+        return packed
+
+    return quantised
+
+
+def _plain(is_parameter: bool, requires_grad: bool, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    if not is_parameter:
+        return tensors[0]
+    return torch.nn.Parameter(tensors[0], requires_grad and torch.is_inference_mode_enabled())
 
 
 class Weight(Cell):
@@ -88,10 +125,14 @@ class Slot:
         ]
         self.copies: dict[torch.device, list[torch.Tensor]] = {}  # unpatched, in the held dtypes
         self.merged: torch.Tensor | None = None  # patched, on the compute device
+        self._merged_copy: _MergedCopy | None = None
         self.patch: Patch | None = None
         self.overlay: Merge | None = None  # changes within a step, so it is merged anew for each call
         self.device = device
+        self.on_change: Callable[[], None] = _nothing  # called when its copies or patches do
+        self._ready_value: torch.Tensor | None = None
         self._built = built
+        self._assemble = _form_of(built, isinstance(built, torch.nn.Parameter), built.requires_grad)
         self._channels_last = built.ndim == 4 and built.stride(1) == 1 < built.stride(3)
         self._bound: torch.Tensor | None = None
         self._make_resting()
@@ -122,7 +163,7 @@ class Slot:
     @property
     def is_cast(self) -> bool:
         """Whether each call needs a copy in another dtype than it is held in."""
-        return self.held_bytes != self.ready_bytes
+        return any(weight.held.dtype != weight.source.dtype for weight in self.weights)
 
     @property
     def is_plain(self) -> bool:
@@ -134,56 +175,130 @@ class Slot:
         """Whether the layer can compute with a copy as it is."""
         if self.overlay or self.patch or self.is_packed:
             return self.merged is not None and not self.overlay
+        if self._ready_value is not None:
+            return True
         return self.device in self.copies and not self.is_cast and not self._channels_last
 
-    def is_on(self, device: torch.device) -> bool:
-        return device in self.copies or (device == self.device and self.merged is not None)
+    @property
+    def can_wait_merged(self) -> bool:
+        """Whether its values with a patch merged fit where the unpatched ones wait."""
+        return not (self.is_packed or self.is_cast or self._channels_last)
+
+    @property
+    def is_merged(self) -> bool:
+        """Whether some device has it with its present patch merged."""
+        return self.merged is not None or self._current_merged_copy() is not None
+
+    def devices(self) -> set[torch.device]:
+        """Those that hold a copy of any kind."""
+        devices = set(self.copies)
+        if self.merged is not None:
+            devices.add(self.device)
+        if self._merged_copy:
+            devices.add(self._merged_copy.device)
+        return devices
 
     def bytes_on(self, device: torch.device) -> int:
-        merged = self.ready_bytes if device == self.device and self.merged is not None else 0
-        return merged + (self.held_bytes if device in self.copies else 0)
+        merged = self.ready_bytes if self.merged is not None and device == self.device else 0
+        return merged + (self.held_bytes if self.waiting_on(device) else 0)
 
-    def sources(self) -> list[Source]:
-        """The nearest unpatched values, in the held dtypes."""
-        for device in sorted(self.copies, key=lambda device: device == CPU):
-            return [Held(copy) for copy in self.copies[device]]
-        return [weight.held for weight in self.weights]
+    def waiting_on(self, device: torch.device) -> Sequence[torch.Tensor]:
+        """The tensors of its copy there that take the held bytes, merged or not."""
+        if self._merged_copy and self._merged_copy.device == device:
+            return self._merged_copy.values.tensors
+        return self.copies.get(device, ())
 
-    def hold(self, device: torch.device, pinner: Pinner | None = None) -> None:
+    def supply(self, for_compute: bool = True) -> tuple[list[Source], Form | None]:
+        """The nearest values, and their form if the patch is in them. Only compute can use such."""
+        if for_compute and (copy := self._current_merged_copy()):
+            return list(map(Held, copy.values.tensors)), copy.values.merged_form
+        return self._unpatched(), None
+
+    def is_settled_on(self, device: torch.device) -> bool:
+        """Whether it has there what it needs to be held there."""
         if device == self.device and self.patch and not self.is_packed:
-            if self.merged is None:
-                self.merged = self._patched(None)
+            return self.merged is not None
+        copy = self._current_merged_copy()
+        return device in self.copies or (copy is not None and copy.device == device)
+
+    def settle(self, device: torch.device, values: Values) -> None:
+        """Keeps values that have arrived. On the compute device the patch is merged into them."""
+        if device == self.device and self.patch and not self.is_packed:
+            self.merged = self._patched(values)
             self.copies.pop(device, None)
-        elif device not in self.copies:
-            self.copies[device] = [copy_to(source, device, pinner) for source in self.sources()]
+        else:
+            self.copies[device] = list(values.tensors)
+        self._changed()
+
+    def merge_into_copy(self) -> None:
+        """Merges the patch on the compute device, and writes the result over the copy that is streamed."""
+        if not (self.patch and self.can_wait_merged and self.copies) or self._merged_copy:
+            return
+        device, merged = self._nearest(), self._patched(None)
+        if _sizes(leaves(merged)) == _sizes(self.copies[device]):
+            self._keep_merged(merged, device, list(map(_bytes_of, self.copies.pop(device))))
+
+    def download(self, device: torch.device, pinnable: bool) -> bool:
+        """Copies what it has on a card to RAM, if RAM has nothing and the file need not be read for it."""
+        merged = self.merged if device == self.device and self.can_wait_merged else None
+        held = self.copies.get(device) or ([] if merged is None else leaves(merged))
+        if self.waiting_on(CPU) or sum(_sizes(held)) != self.held_bytes:
+            return False
+        if device in self.copies:
+            self.copies[CPU] = [_written(allocate(each.nbytes, pinnable), each) for each in held]
+            self._changed()
+        elif merged is not None and not self._merged_copy:
+            self._keep_merged(merged, CPU, [allocate(size, pinnable) for size in _sizes(held)])
+        return bool(self.waiting_on(CPU))
+
+    def take_merged_copy(self, device: torch.device) -> list[torch.Tensor]:
+        """Gives up the merged copy if it is on that device, and returns its memory as bytes."""
+        if not self._merged_copy or self._merged_copy.device != device:
+            return []
+        tensors, self._merged_copy = self._merged_copy.values.tensors, None
+        self._changed()
+        return list(map(_bytes_of, tensors))
 
     def drop(self, device: torch.device) -> None:
         self.copies.pop(device, None)
+        self.take_merged_copy(device)
         if device == self.device:
             self.merged = None
+        self._changed()
 
     def edited(self) -> None:
         self.copies.clear()
-        self.merged = None
+        self.merged = self._merged_copy = None
+        self._changed()
         self._make_resting()
 
     def set_patch(self, patch: Patch | None) -> None:
         if not (patch and self.patch and patch.token == self.patch.token):
             self.merged = None
-        self.patch = patch
+        if patch or self.patch:
+            self.patch = patch
+            self._changed()
+
+    def set_overlay(self, overlay: Merge | None) -> None:
+        if overlay or self.overlay:
+            self.overlay = overlay
+            self._changed()
 
     def compute_on(self, device: torch.device) -> None:
         if device != self.device:
             self.device, self.merged = device, None
+            self._changed()
             self._make_resting()
         if self.managed:
             self.table[self.name] = self._resting
 
-    def value(
-        self, fetched: Sequence[torch.Tensor] | None = None, memory: Allocate = allocate
-    ) -> torch.Tensor:
-        """What the layer computes with. `fetched` are unpatched values that a stream has brought."""
+    def value(self, fetched: Values | None = None, memory: Allocate = allocate) -> torch.Tensor:
+        """What the layer computes with. `fetched` is what a stream has brought."""
+        if self._ready_value is not None and torch.is_inference_mode_enabled():
+            return self._ready_value
         value = self._patched(fetched, memory) if self.merged is None else self.merged
+        if self.ready and torch.is_inference_mode_enabled():
+            self._ready_value = value
         return self.overlay(self, value) if self.overlay else value
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
@@ -215,21 +330,58 @@ class Slot:
         if self.patch or self.overlay:
             values: torch.Tensor = leaves(self.value())[index].detach().to(device)
             return values
-        held = self.copies[device][index] if device in self.copies else copy_to(self.sources()[index], device)
+        held = (
+            self.copies[device][index] if device in self.copies else copy_to(self._unpatched()[index], device)
+        )
         return self._widened(held, self.weights[index])
 
     def unpatched(self) -> torch.Tensor:
         """A stand-in that no later patch or edit reaches, for merging into other models."""
         return self._stand_in([Cell(weight.source) for weight in self.weights], CPU)
 
-    def _patched(self, fetched: Sequence[torch.Tensor] | None, memory: Allocate = allocate) -> torch.Tensor:
+    def _changed(self) -> None:
+        self._ready_value = None
+        self.on_change()
+
+    def _unpatched(self) -> list[Source]:
+        """The nearest unpatched values, in the held dtypes."""
+        if self.copies:
+            return [Held(copy) for copy in self.copies[self._nearest()]]
+        return [weight.held for weight in self.weights]
+
+    def _nearest(self) -> torch.device:
+        return min(self.copies, key=lambda device: (device != self.device, device == CPU))
+
+    def _keep_merged(self, merged: torch.Tensor, device: torch.device, buffers: list[torch.Tensor]) -> None:
+        assert self.patch is not None
+        tensors = [_written(*pair) for pair in zip(buffers, leaves(merged), strict=True)]
+        form = _form_of(merged, isinstance(merged, torch.nn.Parameter), requires_grad=False)
+        self._merged_copy = _MergedCopy(device, Values(tensors, form), (self.patch.token, self.device))
+        self._changed()
+
+    def _current_merged_copy(self) -> _MergedCopy | None:
+        """An outdated one is kept until its memory is wanted, since the same patch often comes back."""
+        copy = self._merged_copy
+        return copy if copy and self.patch and copy.made_for == (self.patch.token, self.device) else None
+
+    def _patched(self, fetched: Values | None, memory: Allocate = allocate) -> torch.Tensor:
         kept = self.copies.get(self.device)
-        held = fetched or kept or [copy_to(each, self.device) for each in self.sources()]
-        pairs = zip(held, self.weights, strict=True)
+        if fetched is None and kept:
+            fetched = Values(kept)
+        elif fetched is None:
+            sources, merged_form = self.supply()
+            fetched = Values([copy_to(each, self.device) for each in sources], merged_form)
+        held = [each.to(self.device) for each in fetched.tensors]
+        if fetched.merged_form:
+            return fetched.merged_form(held)
         value = self._assemble(
-            [self._widened(each.to(self.device), weight, memory) for each, weight in pairs]
+            [self._widened(*pair, memory) for pair in zip(held, self.weights, strict=True)]
         )
-        return self.patch.merge(self, value, held is not kept or self.is_cast) if self.patch else value
+        return (
+            self.patch.merge(self, value, fetched.tensors is not kept or self.is_cast)
+            if self.patch
+            else value
+        )
 
     def _widened(self, held: torch.Tensor, weight: Weight, memory: Allocate = allocate) -> torch.Tensor:
         value = weight.widened(held, memory)
@@ -244,15 +396,19 @@ class Slot:
         with torch.inference_mode():
             return self._assemble([Placeholder(cell, device, like) for cell in cells])
 
-    def _assemble(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        built = self._built
-        is_parameter = isinstance(built, torch.nn.Parameter)
-        if hasattr(built, "__tensor_flatten__"):
-            names, context = built.__tensor_flatten__()
-            inner = dict(zip(names, tensors, strict=True))
-            packed: torch.Tensor = built.__tensor_unflatten__(inner, context, built.shape, built.stride())
-            packed._is_param = is_parameter  # Parameter() would copy the scales
-            return packed
-        if not is_parameter:
-            return tensors[0]
-        return torch.nn.Parameter(tensors[0], built.requires_grad and torch.is_inference_mode_enabled())
+
+def _nothing() -> None:
+    pass
+
+
+def _sizes(tensors: Sequence[torch.Tensor]) -> list[int]:
+    return [each.nbytes for each in tensors]
+
+
+def _written(buffer: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    with torch.inference_mode():  # the buffer may be an inference tensor
+        return buffer.view(values.dtype).view(values.shape).copy_(values.detach())
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(-1).view(torch.uint8)

@@ -1,22 +1,18 @@
 """Bringing layers to the compute device ahead of their turn, through one reused arena."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 import torch
 
+from ..planning.cost import MAX_LAYERS_AHEAD
 from ..weights.source import Source
 from .arena import Arena, aligned
-from .layer import Layer
 from .order import LayerOrder
-from .slot import Slot
-from .transfer import Link, shaped
+from .slot import Slot, Values
+from .transfer import Fill, Link, shaped
 
-_MAX_AHEAD = 16
-
-Fetched = dict[Slot, list[torch.Tensor]]
+Fetched = dict[Slot, Values]
 
 
 def arena_bytes_for(slots: list[Slot]) -> int:
@@ -27,23 +23,24 @@ def arena_bytes_for(slots: list[Slot]) -> int:
 class _Ticket:
     start: int
     fetched: Fetched
-    filling: Future[Any]
+    fill: Fill
 
 
 class Stream:
-    """All methods run on the compute thread; one worker does the reading and copying."""
+    """All methods run on the compute thread. Layers go by their names."""
 
-    def __init__(self, missing: dict[Layer, list[Slot]], link: Link, order: LayerOrder) -> None:
+    def __init__(
+        self, missing: dict[str, list[Slot]], size_bytes: int, link: Link, order: LayerOrder
+    ) -> None:
         self._link = link
         self._order = order
-        self._arena = Arena(link.arena.numel())
-        self._missing = {layer.name: (slots, arena_bytes_for(slots)) for layer, slots in missing.items()}
-        self._missing = {
-            name: each for name, each in self._missing.items() if each[1] <= self._arena.size_bytes
-        }
-        self._worker = ThreadPoolExecutor(1, thread_name_prefix="stagehand-stream")
+        self._arena = Arena(size_bytes)
+        self._memory = link.empty(size_bytes)
+        sized = {name: (slots, arena_bytes_for(slots)) for name, slots in missing.items()}
+        self._missing = {name: each for name, each in sized.items() if each[1] <= size_bytes}
         self._ahead: dict[str, _Ticket] = {}
         self._lent: dict[str, _Ticket] = {}
+        self._has_begun = False
 
     @property
     def size_bytes(self) -> int:
@@ -51,69 +48,71 @@ class Stream:
 
     @property
     def device(self) -> torch.device:
-        return self._link.arena.device
+        return self._memory.device
 
-    def acquire(self, layer: Layer) -> Fetched:
+    def acquire(self, name: str) -> Fetched:
         """The layer's missing weights, valid until `release`. Empty if the stream does not carry it."""
-        if layer.name not in self._missing:
-            return {}
-        fence = self._link.fence()
-        ticket = self._ahead.pop(layer.name, None) or self._demand(layer.name, fence)
+        ticket, is_foreseen = self._ahead.pop(name, None), self._has_begun
+        if ticket is None and name in self._missing:
+            ticket, is_foreseen = self._demand(name), False
+        if ticket:
+            self._lent[name] = ticket
+        if not is_foreseen:
+            self._has_begun = True
+            self._look_ahead()
         if ticket is None:
             return {}
-        self._lent[layer.name] = ticket
-        self._look_ahead(layer.name, fence)
-        self._link.wait(ticket.filling.result())
+        self._link.wait(ticket.fill)
         return ticket.fetched
 
-    def release(self, layer: Layer) -> None:
-        if ticket := self._lent.pop(layer.name, None):
-            self._retire(ticket)
+    def release(self, name: str) -> None:
+        """Its range is refilled at once, while whatever follows the layer computes."""
+        if ticket := self._lent.pop(name, None):
+            self._arena.give_back(ticket.start)
+            self._look_ahead()
 
     def close(self) -> None:
-        self._worker.shutdown(cancel_futures=True)
         self._link.close()
 
-    def _demand(self, name: str, fence: Any) -> _Ticket | None:
+    def _demand(self, name: str) -> _Ticket | None:
         """A wrong guess: the layer goes ahead of every fill that has not begun."""
-        for other in [other for other, ticket in self._ahead.items() if ticket.filling.cancel()]:
-            self._retire(self._ahead.pop(other))
-        while (ticket := self._issue(name, fence)) is None and self._ahead:
-            self._retire(self._ahead.pop(next(iter(self._ahead))))
+        for other, ahead in reversed(list(self._ahead.items())):
+            if ahead.fill.tasks and ahead.fill.tasks[0].cancel():
+                self._abandon(other)
+        while (ticket := self._issue(name)) is None and self._ahead:
+            self._abandon(next(reversed(self._ahead)))
         return ticket
 
-    def _look_ahead(self, name: str, fence: Any) -> None:
-        expected = list(islice(filter(self._missing.__contains__, self._order.after(name)), _MAX_AHEAD))
-        for upcoming in expected:
-            while upcoming not in self._ahead and upcoming not in self._lent:
-                if ticket := self._issue(upcoming, fence):
-                    self._ahead[upcoming] = ticket
+    def _look_ahead(self) -> None:
+        expected = set()
+        for name in islice(filter(self._missing.__contains__, self._order.after_last()), MAX_LAYERS_AHEAD):
+            expected.add(name)
+            while name not in self._ahead and name not in self._lent:
+                if ticket := self._issue(name):
+                    self._ahead[name] = ticket
                 elif stale := next((other for other in self._ahead if other not in expected), None):
-                    self._retire(self._ahead.pop(stale))
+                    self._abandon(stale)
                 else:
                     return
 
-    def _issue(self, name: str, fence: Any) -> _Ticket | None:
+    def _issue(self, name: str) -> _Ticket | None:
         slots, size_bytes = self._missing[name]
         start = self._arena.take(size_bytes)
         if start is None:
             return None
-        fetched: Fetched = {slot: [] for slot in slots}
-        copies = []
-        offset = start
+        fetched, offset = {}, start
+        copies: list[tuple[Source, torch.Tensor]] = []
         for slot in slots:
-            for source in slot.sources():
-                out = shaped(self._link.arena[offset:], source)
-                fetched[slot].append(out)
-                copies.append((source, out))
+            sources, merged_form = slot.supply()
+            tensors = []
+            for source in sources:
+                tensors.append(shaped(self._memory[offset:], source))
                 offset += aligned(source.size_bytes)
-        return _Ticket(start, fetched, self._worker.submit(self._fill, copies, fence))
+            fetched[slot] = Values(tensors, merged_form)
+            copies += zip(sources, tensors, strict=True)
+        return _Ticket(start, fetched, self._link.fill(copies))
 
-    def _fill(self, copies: list[tuple[Source, torch.Tensor]], fence: Any) -> Any:
-        with torch.inference_mode():  # it is per thread, and the arena may be an inference tensor
-            return self._link.fill(copies, fence)
-
-    def _retire(self, ticket: _Ticket) -> None:
-        # The one worker runs fills in order, so a fill that has begun ends before its range is reused.
-        ticket.filling.cancel()
+    def _abandon(self, name: str) -> None:
+        ticket = self._ahead.pop(name)
+        self._link.abandon(ticket.fill)
         self._arena.give_back(ticket.start)

@@ -1,35 +1,45 @@
 """The only code that differs between devices: allocate, copy, wait."""
 
-from typing import Any
+import os
+import queue
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
 from ..devices.machine import CPU
 from ..planning.budget import STAGING_BYTES
+from ..planning.cost import PIECE_BYTES
 from ..units import KIB
 from ..weights.source import Held, Source
-from .host_memory import Pinner, allocate
+from .host_memory import allocate, is_pinned
+from .pinning import Pinner
 
-_STAGING_SLOTS = 8
-_PIECE_BYTES = STAGING_BYTES // _STAGING_SLOTS
+# A drive needs several requests at once for its full rate, and one thread copies at half the bus's.
+READERS = min(4, os.cpu_count() or 1)
+_STAGING_SLOTS = STAGING_BYTES // PIECE_BYTES
 _MIN_STAGING_BYTES = 256 * KIB
+
+Copies = Sequence[tuple[Source, torch.Tensor]]
 
 
 def shaped(buffer: torch.Tensor, source: Source) -> torch.Tensor:
     return buffer[: source.size_bytes].view(source.dtype).view(source.shape)
 
 
-def copy_to(source: Source, device: torch.device, pinner: Pinner | None = None) -> torch.Tensor:
+def copy_to(source: Source, device: torch.device) -> torch.Tensor:
     """A copy in memory of its own, complete on return. The host never holds more than a piece on the way."""
     if device == CPU:
-        copy = shaped(allocate(source.size_bytes, pinner), source)
+        copy = shaped(allocate(source.size_bytes), source)
         source.read_into(copy.view(-1), 0)
         return copy
     source = source.opened()
     if isinstance(source, Held):
         return source.tensor.to(device, copy=True, memory_format=torch.contiguous_format)
     copy = torch.empty(source.shape, dtype=source.dtype, device=device)
-    flat, step = copy.view(-1), _PIECE_BYTES // source.dtype.itemsize
+    flat, step = copy.view(-1), PIECE_BYTES // source.dtype.itemsize
     scratch = torch.empty(min(step, flat.numel()), dtype=source.dtype, device=CPU)
     for start in range(0, flat.numel(), step):
         piece = scratch[: flat.numel() - start]
@@ -38,77 +48,184 @@ def copy_to(source: Source, device: torch.device, pinner: Pinner | None = None) 
     return copy
 
 
-class HostLink:
-    """Fills an arena in RAM: for the CPU, and for GPUs that take their copies on the compute thread."""
+@dataclass
+class Fill:
+    """Copies that are under way."""
 
-    def __init__(self, arena_bytes: int) -> None:
-        self.arena = allocate(arena_bytes)
+    tasks: list[futures.Future[Any]]
+    events: list[Any] = field(default_factory=list)  # of those that needed no reader
 
-    def fence(self) -> Any:
-        """Marks the compute that must end before memory handed out now is overwritten."""
-        return None
 
-    def fill(self, copies: list[tuple[Source, torch.Tensor]], fence: Any) -> Any:
-        """Runs on the worker thread. Returns what `wait` needs."""
+class _Piece(NamedTuple):
+    source: Source
+    out: torch.Tensor  # flat
+    start: int
+
+
+class _Readers:
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._pool = futures.ThreadPoolExecutor(count, thread_name_prefix="stagehand-reader")
+
+    def submit(self, copies: Copies, read: Callable[[list[_Piece]], Any]) -> list[futures.Future[Any]]:
+        def task(pieces: list[_Piece]) -> Any:
+            with torch.inference_mode():  # it is per thread, and the target may be an inference tensor
+                return read(pieces)
+
+        return [self._pool.submit(task, pieces) for pieces in self._shares(copies)]
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def _shares(self, copies: Copies) -> Iterator[list[_Piece]]:
+        """Large tensors are cut up for several threads, and small ones go together."""
+        rest = []
         for source, out in copies:
-            source.read_into(out.view(-1), 0)
+            flat, step = out.view(-1), PIECE_BYTES // source.dtype.itemsize
+            if self._count > 1 and source.reads_in_pieces and flat.numel() > step:
+                yield from ([_Piece(source, flat[at : at + step], at)] for at in range(0, flat.numel(), step))
+            else:
+                rest.append(_Piece(source, flat, 0))
+        if rest:
+            yield rest
 
-    def wait(self, filled: Any) -> None:
-        """Makes compute wait for a fill."""
+
+class HostLink:
+    """Fills tensors in RAM: for the CPU, and for GPUs that take their copies on the compute thread."""
+
+    def __init__(self, readers: int = READERS) -> None:
+        self._readers = _Readers(readers)
+
+    def empty(self, size_bytes: int, pinnable: bool = False) -> torch.Tensor:
+        return allocate(size_bytes, pinnable)
+
+    def fill(self, copies: Copies) -> Fill:
+        return Fill(self._readers.submit(copies, _read))
+
+    def wait(self, fill: Fill) -> None:
+        """Makes compute wait for a fill, and raises what went wrong in it."""
+        for task in fill.tasks:
+            task.result()
+
+    finish = wait
+
+    def abandon(self, fill: Fill) -> None:
+        """Afterwards its targets may be given to another fill."""
+        _stop(fill)
 
     def close(self) -> None:
         """Returns once nothing is in flight."""
+        self._readers.close()
+
+
+def _read(pieces: list[_Piece]) -> None:
+    for source, out, start in pieces:
+        source.read_into(out, start)
+
+
+def _stop(fill: Fill) -> None:
+    futures.wait([task for task in fill.tasks if not task.cancel()])
 
 
 class CudaLink:
-    """Fills an arena on the card, on a stream of its own, through a ring of page-locked slots."""
+    """Fills tensors on a card beside its compute. What is not page-locked goes through a ring that is."""
 
-    def __init__(self, arena_bytes: int, card: torch.device, pinner: Pinner) -> None:
-        self._card = card
-        self.arena = torch.empty(arena_bytes, dtype=torch.uint8, device=card)
+    def __init__(self, card: torch.device, pinner: Pinner) -> None:
+        self._card, self._pinner = card, pinner
         self._compute = torch.cuda.current_stream(card)
-        self._copies = torch.cuda.Stream(card)
-        # A tight pinned limit shrinks the ring. With none to be had, the slots are ordinary memory.
-        allowed = pinner.left_bytes // _MIN_STAGING_BYTES * _MIN_STAGING_BYTES
-        self._slots = allocate(min(allowed, STAGING_BYTES) or STAGING_BYTES, pinner).chunk(_STAGING_SLOTS)
-        self._emptied: list[torch.cuda.Event | None] = [None] * _STAGING_SLOTS
-        self._turn = 0
+        # Two, or a piece that was slow to read would queue behind later layers, which wait for compute.
+        self._direct, self._staged = torch.cuda.Stream(card), torch.cuda.Stream(card)
+        self._readers = _Readers(READERS)
+        # Each free slot of the ring, with the end of the last copy out of it.
+        self._slots: queue.SimpleQueue[tuple[torch.Tensor, Any]] | None = None
+
+    def empty(self, size_bytes: int, pinnable: bool = False) -> torch.Tensor:
+        return torch.empty(size_bytes, dtype=torch.uint8, device=self._card)
 
     def fence(self) -> Any:
-        # The first fence also covers the arena's allocation, which belongs to the compute stream.
+        """Marks the compute so far, which covers the targets' allocation and their last use."""
         current = torch.cuda.current_stream(self._card)
         if current != self._compute:
             current.wait_stream(self._compute)
             self._compute = current
         return current.record_event()
 
-    def fill(self, copies: list[tuple[Source, torch.Tensor]], fence: Any) -> Any:
-        with torch.cuda.device(self._card), torch.cuda.stream(self._copies):
-            self._copies.wait_event(fence)
-            for source, out in copies:
-                if isinstance(source, Held) and (source.tensor.is_cuda or source.tensor.is_pinned()):
-                    out.copy_(source.tensor, non_blocking=True)
-                else:
-                    self._stage(source.opened(), out.view(-1))
-            return self._copies.record_event()
+    def fill(self, copies: Copies) -> Fill:
+        fence, direct, staged = self.fence(), [], []
+        for source, out in copies:
+            if isinstance(source, Held) and (source.tensor.is_cuda or is_pinned(source.tensor)):
+                direct.append((source.tensor, out))
+            else:
+                staged.append((source, out))
+        slots = self._ring() if staged else queue.SimpleQueue()
+        fill = Fill(self._readers.submit(staged, lambda pieces: self._stage(pieces, slots, fence)))
+        if direct:
+            with torch.cuda.stream(self._direct):
+                self._direct.wait_event(fence)
+                for tensor, out in direct:
+                    out.copy_(tensor, non_blocking=True)
+                fill.events.append(self._direct.record_event())
+        return fill
 
-    def _stage(self, source: Source, out: torch.Tensor) -> None:
-        step = self._slots[0].numel() // source.dtype.itemsize
-        for start in range(0, out.numel(), step):
-            self._turn = (self._turn + 1) % _STAGING_SLOTS
-            if emptied := self._emptied[self._turn]:
-                emptied.synchronize()
-            piece = self._slots[self._turn].view(source.dtype)[: out.numel() - start]
-            source.read_into(piece, start)
-            out[start : start + step].copy_(piece, non_blocking=True)
-            self._emptied[self._turn] = self._copies.record_event()
+    def wait(self, fill: Fill) -> None:
+        """Makes compute wait for a fill, and raises what went wrong in it."""
+        for event in self._events(fill):
+            torch.cuda.current_stream(self._card).wait_event(event)
 
-    def wait(self, filled: Any) -> None:
-        torch.cuda.current_stream(self._card).wait_event(filled)
+    def finish(self, fill: Fill) -> None:
+        """Makes the host wait, after which the sources may be dropped."""
+        for event in self._events(fill):
+            event.synchronize()
+
+    def abandon(self, fill: Fill) -> None:
+        """Afterwards its targets may be given to another fill."""
+        _stop(fill)
+        for stream in (self._direct, self._staged):
+            torch.cuda.current_stream(self._card).wait_stream(stream)
 
     def close(self) -> None:
-        self._copies.synchronize()
-        self._compute.synchronize()
+        """Returns once nothing is in flight."""
+        self._readers.close()
+        for stream in (self._direct, self._staged, self._compute):
+            stream.synchronize()
+        self._slots = None
+
+    def _events(self, fill: Fill) -> list[Any]:
+        return [*fill.events, *(task.result() for task in fill.tasks)]
+
+    def _ring(self) -> queue.SimpleQueue[tuple[torch.Tensor, Any]]:
+        if self._slots is None:
+            # A tight limit shrinks the ring. With none to be had, the slots are ordinary memory.
+            allowed = (
+                max(0, self._pinner.left_bytes(STAGING_BYTES)) // _MIN_STAGING_BYTES * _MIN_STAGING_BYTES
+            )
+            ring = allocate(min(allowed, STAGING_BYTES) or STAGING_BYTES, pinnable=True)
+            if allowed:
+                self._pinner.pin_ring(ring)
+            self._slots = queue.SimpleQueue()
+            for slot in ring.chunk(_STAGING_SLOTS):
+                self._slots.put((slot, None))
+        return self._slots
+
+    def _stage(self, pieces: list[_Piece], slots: queue.SimpleQueue[Any], fence: Any) -> Any:
+        """Runs on a reader."""
+        with torch.cuda.device(self._card), torch.cuda.stream(self._staged):
+            self._staged.wait_event(fence)
+            for source, out, start in pieces:
+                source, done = source.opened(), 0
+                while done < out.numel():
+                    slot, emptied = slots.get()
+                    try:
+                        if emptied:
+                            emptied.synchronize()
+                        piece = slot.view(source.dtype)[: out.numel() - done]
+                        source.read_into(piece, start + done)
+                        out[done : done + piece.numel()].copy_(piece, non_blocking=True)
+                        emptied = self._staged.record_event()
+                    finally:
+                        slots.put((slot, emptied))
+                    done += piece.numel()
+            return self._staged.record_event()
 
 
 Link = HostLink | CudaLink

@@ -58,3 +58,4 @@ class Memo:
     outputs: tuple[Output, ...]
     container: type | None  # None for a single tensor
     rise: Moment  # of the peak, over what was alive before
+    arithmetic: int

@@ -1,6 +1,6 @@
 """The working memory of one pass of a model, layer by layer."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from ..planning.footprints import Moment
+from ..planning.visits import Call
+from .kernels import Kernels
 from .outline import outline
 from .weightless import TooLong, Weightless
 
@@ -25,16 +27,17 @@ class Trace:
     least_bytes: int  # the peak outside attention, which ComfyUI can cut into smaller pieces
     result: Hashable  # its outline
     spans: Mapping[str, Moment]  # the peak from each layer's start to the next one's
+    calls: Sequence[Call]
 
 
 class Tracer:
-    def __init__(self, on_gpu: bool) -> None:
-        self.on_gpu = on_gpu
-        self.mode = Weightless(MAX_OPERATIONS, on_gpu)
+    def __init__(self, kernels: Kernels) -> None:
+        self.on_gpu = kernels is not Kernels.CPU
+        self.mode = Weightless(MAX_OPERATIONS, kernels)
+        self._calls = [Call(_BETWEEN_LAYERS)]
         self._moments: dict[str, Moment] = {}
         self._spans: dict[str, Moment] = {}
         self._running = [_BETWEEN_LAYERS]
-        self._last_layer = _BETWEEN_LAYERS
         self._attention_bytes: dict[Hashable, int] = {}
 
     def run(self, layers: Mapping[str, torch.nn.Module], one_pass: Callable[[], Any]) -> Trace:
@@ -48,7 +51,7 @@ class Tracer:
         peak = reduce(Moment.or_more, moments.values())
         least = max(moment.tensor_bytes for name, moment in moments.items() if name != _ATTENTION)
         of_layers = {name: moments[name] for name in moments if name in layers}
-        return Trace(peak, of_layers, least, result, self._spans)
+        return Trace(peak, of_layers, least, result, self._spans, tuple(self._calls))
 
     def attention(
         self, live: Callable[..., Any], fused: Callable[..., Any], *args: Any, **kwargs: Any
@@ -60,12 +63,12 @@ class Tracer:
         with self._during(_ATTENTION):
             if key not in self._attention_bytes:
                 left, mode.operations_left = mode.operations_left, _MAX_ATTENTION_OPERATIONS
-                before, unfinished = mode.live_bytes, 0
+                before, unfinished, arithmetic = mode.live_bytes, 0, mode.arithmetic
                 try:
                     live(*args, **kwargs)
                 except TooLong:
                     unfinished = 2 * args[0].numel() * args[0].itemsize  # the chunks, and their joined copy
-                mode.operations_left = left
+                mode.operations_left, mode.arithmetic = left, arithmetic
                 self._attention_bytes[key] = mode.take_peak().tensor_bytes - before + unfinished
             mode.note_peak(self._attention_bytes[key])
             return fused(*args, **kwargs)
@@ -79,7 +82,8 @@ class Tracer:
     def _enter(self, name: str, *hook_arguments: Any) -> None:
         self._close_moment()
         self._running.append(name)
-        self._last_layer = self._last_layer if name == _ATTENTION else name
+        if name != _ATTENTION:
+            self._calls.append(Call(name))
 
     def _leave(self, *hook_arguments: Any) -> None:
         self._close_moment()
@@ -88,4 +92,7 @@ class Tracer:
     def _close_moment(self) -> None:
         peak, name = self.mode.take_peak(), self._running[-1]
         self._moments[name] = peak.or_more(self._moments.get(name, peak))
-        self._spans[self._last_layer] = peak.or_more(self._spans.get(self._last_layer, peak))
+        layer, own, after = self._calls[-1]
+        self._spans[layer] = peak.or_more(self._spans.get(layer, peak))
+        done, self.mode.arithmetic = self.mode.arithmetic, 0
+        self._calls[-1] = Call(layer, own + done, after) if name == layer else Call(layer, own, after + done)

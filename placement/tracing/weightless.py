@@ -21,6 +21,7 @@ from ..devices.machine import CPU
 from ..planning.footprints import Moment
 from ..weights.placeholder import Placeholder
 from . import kernels
+from .kernels import Kernels
 from .memo import Memo, Output, signature
 
 aten = torch.ops.aten
@@ -39,14 +40,15 @@ class TooLong(Exception):
 
 
 class Weightless(TorchDispatchMode):
-    def __init__(self, max_operations: int, on_gpu: bool = False) -> None:
+    def __init__(self, max_operations: int, kernel_set: Kernels = Kernels.CPU) -> None:
         super().__init__()
         self.operations_left = max_operations
         self.live_bytes = 0
-        self._on_gpu = on_gpu
+        self.arithmetic = 0  # multiplications and additions so far
+        self._kernels = kernel_set
         self._fakes = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._fused = {aten.scaled_dot_product_attention.default} | (
-            {aten.rms_norm.default} if on_gpu else set()
+            set() if kernel_set is Kernels.CPU else {aten.rms_norm.default}
         )
         self._peak = Moment()
         self._counted: set[int] = set()
@@ -96,7 +98,7 @@ class Weightless(TorchDispatchMode):
         if memo := self._memos.get(key):
             return self._repeat(memo, operands)
 
-        earlier, before = self.take_peak(), self.live_bytes
+        earlier, before, arithmetic = self.take_peak(), self.live_bytes, self.arithmetic
         is_composite = func not in self._fused and func.has_kernel_for_dispatch_key(_COMPOSITE.name)
         try:
             if is_composite:
@@ -111,19 +113,22 @@ class Weightless(TorchDispatchMode):
         # A composite may read a real operand's values, and the others change an operand's layout.
         reads_values = is_composite and any(map(_is_real, operands))
         if not reads_values and "out" not in kwargs and torch.Tag.inplace_view not in func.tags:
-            self._remember(key, operands, result, rise)
+            self._remember(key, operands, result, rise, self.arithmetic - arithmetic)
         return result
 
-    def _remember(self, key: Hashable, operands: list[torch.Tensor], result: Any, rise: Moment) -> None:
+    def _remember(
+        self, key: Hashable, operands: list[torch.Tensor], result: Any, rise: Moment, arithmetic: int
+    ) -> None:
         container = type(result) if type(result) in (list, tuple) else None
         made = result if container else [result]
         if all(isinstance(each, FakeTensor) for each in made):
             storages = [isinstance(each, FakeTensor) and each.untyped_storage()._cdata for each in operands]
             outputs = tuple(Output.of(each, storages, operands, self._counted) for each in made)
-            self._memos[key] = Memo(outputs, container, rise)
+            self._memos[key] = Memo(outputs, container, rise, arithmetic)
 
     def _repeat(self, memo: Memo, operands: list[torch.Tensor]) -> Any:
         self.note_peak(memo.rise.tensor_bytes, memo.rise.padded_bytes - memo.rise.tensor_bytes)
+        self.arithmetic += memo.arithmetic
         made = []
         for output in memo.outputs:
             if output.is_operand and output.operand is not None:
@@ -140,6 +145,7 @@ class Weightless(TorchDispatchMode):
         if "pin_memory" in kwargs:
             kwargs["pin_memory"] = False
         result = self._run(func, args, kwargs, operands)
+        self.arithmetic += kernels.operations(func, args, result)
         if not func.is_view and not func._schema.is_mutable:
             made = [each for each in tree_leaves(result) if isinstance(each, torch.Tensor)]
             for tensor in made:
@@ -148,8 +154,9 @@ class Weightless(TorchDispatchMode):
         return result
 
     def _workspace_bytes(self, x: torch.Tensor, weight: torch.Tensor, result: torch.Tensor) -> int:
-        unfolds = not self._on_gpu and kernels.cpu_unfolds(x.shape, x.dtype)
-        return kernels.convolution_workspace(x.numel(), weight.shape, result.numel(), unfolds) * x.itemsize
+        sizes = x.numel(), weight.shape, result.numel(), len(x)
+        unfolds = kernels.cpu_unfolds(x.shape, x.dtype)
+        return kernels.convolution_workspace(self._kernels, *sizes, unfolds) * x.itemsize
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any], operands: list[torch.Tensor]) -> Any:
         all_real = all(map(_is_real, operands))

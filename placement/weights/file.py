@@ -4,18 +4,21 @@ None is ever mapped: a mapped file that gets cut short kills the process, mappin
 mapped pages count against the process. No handle stays open either, so users can move or delete it.
 """
 
+import hashlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import BinaryIO
+from functools import cached_property
+from typing import BinaryIO, NamedTuple
 
 import torch
 
 from ..errors import StagehandError
 from ..recent import Recent
+from ..units import MIB
 from . import gguf_header, pickle_header, safetensors_header
 from .header import BadHeader, Header, TensorEntry
 from .members import TINY_VAES, Member, members_of, tiny_vae_name
@@ -26,6 +29,9 @@ _READERS = {
     ".gguf": gguf_header.read_header,
     **dict.fromkeys((".ckpt", ".pt", ".pth", ".bin", ".pkl", ".pt2"), pickle_header.read_header),
 }
+# Metadata that trainers and mergers write, and that no loader reads.
+_REMARKS = ("modelspec.", "ss_", "sd_merge", "format", "prompt", "workflow")
+_MAX_BLOB_BYTES = 64 * MIB
 _SLOW_HEADERS: Recent[Header] = Recent(64)
 _FAULTS: ContextVar[list[StagehandError]] = ContextVar("stagehand_read_faults")
 
@@ -39,6 +45,12 @@ class Identity:
     @classmethod
     def of(cls, status: os.stat_result) -> "Identity":
         return cls(status.st_size, status.st_mtime_ns, status.st_ino)
+
+
+class Extent(NamedTuple):
+    path: str
+    offset: int
+    size_bytes: int
 
 
 def identity_of(path: str) -> tuple[Identity, ...]:
@@ -97,6 +109,38 @@ class WeightFile:
         with self._lock:
             self.bytes_read += done
             self._read_in_run.add((tensor, offset))
+
+    @cached_property
+    def layout(self) -> Hashable:
+        """Equal for files that differ only in their trained values and in what they say about themselves."""
+        if self.unstreamable_bytes:
+            return self.path, self.identity
+        metadata = (self.header.metadata or {}).items()
+        digest = hashlib.sha256(
+            repr(sorted(each for each in metadata if not each[0].startswith(_REMARKS))).encode()
+        )
+        for name, entry in self.header.entries.items():
+            digest.update(repr((name, entry.dtype, entry.shape, entry.packing, entry.strides)).encode())
+            if entry.value is not None:
+                digest.update(entry.value.reshape(-1).view(torch.uint8).numpy().data)
+            elif (
+                len(entry.shape) < 2
+                and not entry.dtype.is_floating_point
+                and entry.size_bytes <= _MAX_BLOB_BYTES
+            ):
+                # A tokenizer, or the settings of a quantised layer.
+                self.read_into(name, blob := memoryview(bytearray(entry.size_bytes)), entry.offset or 0)
+                digest.update(blob)
+        return digest.digest()
+
+    def extent_of(self, tensor: str) -> Extent | None:
+        """None for a tensor that cannot be read by itself."""
+        entry = self.header.entries[tensor]
+        return (
+            None
+            if entry.offset is None
+            else Extent(self._members[tensor].path, entry.offset, entry.span_bytes)
+        )
 
     def end_run(self) -> None:
         """The next run's first reads go through the file cache again, which may have room by then."""

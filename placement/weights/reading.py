@@ -29,6 +29,15 @@ def read_range(stream: BinaryIO, buffer: memoryview, offset: int, is_repeat: boo
     return done
 
 
+def bring_into_cache(path: str, offset: int, scratch: memoryview) -> None:
+    """Reads as many bytes as `scratch` has, unless the system can say that it has them already."""
+    with open(path, "rb", buffering=0) as stream:
+        with contextlib.suppress(OSError, AttributeError):
+            if sys.platform == "linux" and _is_cached(stream.fileno(), offset, len(scratch)):
+                return
+        read_range(stream, scratch, offset, is_repeat=False)
+
+
 def _around_cache(stream: BinaryIO, buffer: memoryview, offset: int) -> int:
     """Reads straight from the drive if the range is not cached and the system allows it."""
     done = 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -17,10 +17,13 @@ _CAST_CHUNK_ELEMENTS = 1 << 20
 
 
 class Source(ABC):
+    reads_in_pieces = True  # False if any piece costs as much as the whole
+
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, file: WeightFile | None = None) -> None:
         self.shape = tuple(shape)
         self.dtype = dtype
         self.file = file
+        self.stored_names: tuple[str, ...] = ()  # the tensors of that file that it is made of
         self.size_bytes = math.prod(shape) * dtype.itemsize
 
     def read(self) -> torch.Tensor:
@@ -43,6 +46,7 @@ class Stored(Source):
 
     def __init__(self, file: WeightFile, name: str, shape: Sequence[int], dtype: torch.dtype) -> None:
         super().__init__(shape, dtype, file)
+        self.stored_names = (name,)
         self._read_bytes = partial(file.read_into, name)
         self._offset = file.header.entries[name].offset or 0
 
@@ -57,7 +61,7 @@ class Unpacked(Source):
 
     def __init__(self, packed: Source, packing: Packing, shape: Sequence[int]) -> None:
         super().__init__(shape, torch.float32, packed.file)
-        self.packed, self.packing = packed, packing
+        self.packed, self.packing, self.stored_names = packed, packing, packed.stored_names
 
     def read_into(self, out: torch.Tensor, start: int) -> None:
         size, block_bytes = self.packing.block_values, self.packing.block_bytes
@@ -88,7 +92,10 @@ class Held(Source):
         return self.tensor
 
     def read_into(self, out: torch.Tensor, start: int) -> None:
-        out.copy_(self.tensor.reshape(-1)[start : start + out.numel()])
+        values = self.tensor.reshape(-1)[start : start + out.numel()]
+        if values.is_contiguous() and values.numel() > 1:  # torch copies bytes faster than narrow floats
+            out, values = out.view(torch.uint8), values.view(torch.uint8)
+        out.copy_(values)
 
 
 class Cast(Source):
@@ -96,7 +103,8 @@ class Cast(Source):
 
     def __init__(self, inner: Source, dtype: torch.dtype) -> None:
         super().__init__(inner.shape, dtype, inner.file)
-        self.inner = inner
+        self.inner, self.reads_in_pieces = inner, inner.reads_in_pieces
+        self.stored_names = inner.stored_names
 
     def read_into(self, out: torch.Tensor, start: int) -> None:
         inner = self.inner.opened()
@@ -113,10 +121,15 @@ class Cast(Source):
 class Derived(Source):
     """What a loader made of other sources, by slicing, joining or scaling them."""
 
+    reads_in_pieces = False
+
     def __init__(
-        self, like: torch.Tensor | Source, compute: Callable[[], torch.Tensor], inputs: Iterable[Source]
+        self, like: torch.Tensor | Source, compute: Callable[[], torch.Tensor], inputs: Sequence[Source]
     ) -> None:
         super().__init__(like.shape, like.dtype, next((each.file for each in inputs if each.file), None))
+        self.stored_names = tuple(
+            {name: None for each in inputs if each.file is self.file for name in each.stored_names}
+        )
         self._compute = compute
 
     def read(self) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from . import pinning
-from .hardware import card_of, lock
+from .hardware import card_of, lock, machine
 from .memory import enqueue, to_card, to_host
 from .streams import current_stream
 
@@ -55,7 +55,9 @@ def to_copy(source: torch.Tensor, *, non_blocking: bool = False, **options: Any)
 def _upload(target: torch.Tensor, source: torch.Tensor, non_blocking: bool) -> None:
     stream = current_stream(target.device)
     enqueue(stream, "copy_", [], [target])
+    machine.pageable_upload_bytes += 0 if _is_used_in_place(source) else source.nbytes
     if not non_blocking:
+        machine.blocking_upload_bytes += source.nbytes
         stream.synchronize()
     elif _is_used_in_place(source):
         pinning.begin_transfer(stream.timeline, source, upload=True)

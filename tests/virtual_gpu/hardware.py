@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import uuid
 from collections.abc import Callable
@@ -56,6 +57,9 @@ class Machine:
         self.pinned_bytes = 0
         self.peak_pinned_bytes = 0
         self.refuse_pinning = False
+        self.pinning_limit_bytes = math.inf  # the driver's own
+        self.pageable_upload_bytes = 0
+        self.blocking_upload_bytes = 0
 
     def report(self, race: str) -> None:
         if self.on_race:

@@ -6,9 +6,9 @@ import bisect
 import ctypes
 import enum
 import weakref
-import zlib
 from typing import NamedTuple
 
+import numpy
 import torch
 
 from .hardware import lock, machine, this_thread
@@ -31,7 +31,10 @@ class _Span(NamedTuple):
         return self.start < other.stop and other.start < self.stop
 
     def checksum(self) -> int:
-        return zlib.crc32((ctypes.c_char * (self.stop - self.start)).from_address(self.start))
+        """A sum, because a CRC would take longer than the copy that it checks."""
+        content = numpy.frombuffer((ctypes.c_char * (self.stop - self.start)).from_address(self.start), "u1")
+        words, rest = numpy.split(content, [len(content) // 8 * 8])
+        return hash((int(words.view("u8").sum()), rest.tobytes()))
 
 
 class _Transfer(NamedTuple):
@@ -59,7 +62,7 @@ class Runtime:
     def cudaHostRegister(ptr: int, nbytes: int, flags: int) -> CudaError:
         if ptr == 0 or nbytes <= 0:
             return _fail(CudaError.invalid_argument)
-        if machine.refuse_pinning:
+        if machine.refuse_pinning or machine.pinned_bytes + nbytes > machine.pinning_limit_bytes:
             return _fail(CudaError.out_of_memory)
         span = _Span(ptr, ptr + nbytes)
         return CudaError.success if _register(span) else _fail(CudaError.host_memory_already_registered)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import threading
+import time
 
 import torch
 
@@ -82,6 +83,7 @@ class Event:
         self.device: torch.device | None = None
         # Empty until recorded, so waiting on an unrecorded event orders nothing.
         self._clock: Clock = {}
+        self._has_timing, self._recorded_s = enable_timing, None
 
     def record(self, stream: Stream | None = None) -> None:
         stream = stream or current_stream()
@@ -89,7 +91,7 @@ class Event:
             raise RuntimeError(
                 f"Event device {self.device} does not match recording stream's device {stream.device}."
             )
-        self.device = stream.device
+        self.device, self._recorded_s = stream.device, time.perf_counter()
         with lock:
             self._clock = stream.timeline.clock()
 
@@ -105,6 +107,15 @@ class Event:
         # Having been told that the work is done is as good as having waited for it.
         self.synchronize()
         return True
+
+    def elapsed_time(self, end: Event) -> float:
+        """In milliseconds. Work runs at once here, so it is the host's time between the two records."""
+        for event in (self, end):
+            if not event._has_timing or event._recorded_s is None:
+                raise ValueError("Both events must be created with enable_timing=True, and recorded.")
+            if any(tick > timeline.finished_tick for timeline, tick in event._clock.items()):
+                raise RuntimeError("Both events must be completed before calculating elapsed time.")
+        return (end._recorded_s - self._recorded_s) * 1000
 
 
 class DeviceContext:

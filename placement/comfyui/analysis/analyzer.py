@@ -1,7 +1,7 @@
 """From a graph to its plan."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -14,6 +14,7 @@ from ...planning.run_plan import plan_run
 from ..memory import survey
 from ..seating import Seating
 from ..target import Target
+from ..upcoming import Upcoming, upcoming_of
 from .placing import place
 from .prompt import Prompt
 from .reading import Reading
@@ -31,6 +32,8 @@ class Analysis:
     needed: Collection[str]  # the nodes that are sure to run
     has_output: bool
     seating: Seating
+    upcoming: Sequence[Upcoming]
+    files: Collection[str]  # that it rests on
 
     def to_json(self) -> dict[str, Any]:
         return {"ready_to_run": self.plan.valid and self.has_output, "placement_plan": self.plan.to_json()}
@@ -52,8 +55,9 @@ def analyze(graph: Any, machine: Machine | None = None, outputs: Collection[str]
     first = read(Target(Roster.of(machine or survey()), is_live=machine is None))
     target, workload, seating = place(first, read)
     workload = replace(workload, blockers=(*prompt.unknown_types(), *workload.blockers))
+    plan = plan_run(workload, target.machine, target.reserve_bytes)
     return Analysis(
-        plan_run(workload, target.machine, target.reserve_bytes), first.needed, bool(roots), seating
+        plan, first.needed, bool(roots), seating, upcoming_of(plan, first.paths, first.extents), first.files
     )
 
 

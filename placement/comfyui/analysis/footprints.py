@@ -17,17 +17,19 @@ from ...recent import Recent
 from ...runtime.layer import Layer
 from ...tracing.weightless import NoRandomness, apart
 from ...weights.deferring import deferring, placeholders
-from ...weights.file import WeightFile, identity_of
+from ...weights.file import Extent, WeightFile, identity_of
 from ..detection import ModelFile
 from ..recipes import Built, Recipe, inspect_files
 from ..twins import twin_key
 from ..units import Unit
+from ..upcoming import LayerExtents
 from .values import Model
 
 _FILES: Recent[ModelFile] = Recent(32)
 _HEADERS: Recent[WeightFile | None] = Recent(32)
 _PATCHED: Recent[frozenset[str]] = Recent(256)
 _LAYERS: Recent[tuple[LayerFootprint, ...]] = Recent(64)
+_EXTENTS: Recent[LayerExtents] = Recent(16)
 _SIZES: Recent[tuple[int, int, str, str]] = Recent(64)
 
 
@@ -120,6 +122,23 @@ def layer_footprints(model: Model, device: torch.device) -> tuple[LayerFootprint
 
     key = (twin_key(recipe), model.unit, components, model.footprint.device, device, loras)
     return _LAYERS.get_or_make(key, lambda: tuple(measure()))
+
+
+def layer_extents(recipe: Recipe, twin: Built, unit: Unit) -> LayerExtents:
+    """The twin may have been built from another file of the same layout, so the offsets are the recipe's."""
+    files = {
+        built.file.weights: part.file.weights for built, part in zip(twin.parts, recipe.parts, strict=True)
+    }
+
+    def extents_of(layer: Layer) -> list[Extent]:
+        sources = (weight.held for slot in layer.all_slots for weight in slot.weights)
+        found = (
+            files[each.file].extent_of(name) for each in sources if each.file for name in each.stored_names
+        )
+        return list(filter(None, found))
+
+    key = twin_key(recipe), unit.indices, *((file.path, file.identity) for file in files.values())
+    return _EXTENTS.get_or_make(key, lambda: {layer.name: extents_of(layer) for layer in unit.layers})
 
 
 def _patched_weights(model: Model, lora_path: str) -> frozenset[str]:

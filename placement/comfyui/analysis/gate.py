@@ -16,7 +16,8 @@ from ...devices.host import PROCESS
 from ...errors import StagehandError
 from ..queue import executing_node_id
 from ..runs import RUNS
-from .analyzer import Analysis, analyze, in_background
+from .analyzer import Analysis, in_background
+from .reuse import analysis_for_queue
 
 log = logging.getLogger(__name__)
 
@@ -100,14 +101,14 @@ async def _analyze(graph: Any, outputs: Any) -> Analysis | None:
     """A fault in the analyzer never stops a run. Each stage is still planned when it starts."""
     try:
         analysis = await asyncio.wait_for(
-            in_background(lambda: analyze(graph, outputs=outputs)), _WAIT_SECONDS
+            in_background(lambda: analysis_for_queue(graph, outputs)), _WAIT_SECONDS
         )
     except Exception as error:
         is_bug = not isinstance(error, StagehandError | asyncio.TimeoutError)
         log.warning("Stagehand: the run goes ahead without a plan: %r", error, exc_info=is_bug)
         return None
     if context := get_executing_context():
-        RUNS.expect(context.prompt_id, analysis.plan, analysis.seating)
+        RUNS.expect(context.prompt_id, analysis.plan, analysis.seating, analysis.upcoming)
     for warning in analysis.plan.warnings:
         if warning.code in _LOGGED or warning.message.startswith("Policy: "):
             log.warning("Stagehand: before the run: %s", warning.message)

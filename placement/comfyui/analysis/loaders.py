@@ -18,7 +18,7 @@ from ..siting import names_of
 from ..target import Target
 from ..twins import twin_of
 from ..units import whole
-from .footprints import component_footprint, header_of, inspected
+from .footprints import component_footprint, header_of, inspected, layer_extents
 from .prompt import Node
 from .reading import Reading
 from .values import UNKNOWN, Guest, Loaded, Lora, Model
@@ -51,7 +51,7 @@ def stagehand_loader(reading: Reading, node: Node, inputs: dict[str, Any]) -> li
     if not isinstance(configs, tuple) or not isinstance(clip_type, str):
         return None
     try:
-        outputs = _assemble(reading.target, node, configs, clip_type)
+        outputs = _assemble(reading, reading.target, node, configs, clip_type)
     except StagehandError as error:
         raise error.prefixed(LOADER) from None
     build = tuple(
@@ -69,6 +69,7 @@ def _managed(reading: Reading, node: Node, recipe: Recipe, twin: Built) -> Model
         footprint = reading.add_component(component_footprint(node.id, recipe, twin, unit, managed=True))
         parts = unit.parts_of(recipe.parts)
         reading.paths[footprint.id] = {part.file.config.path for part in parts}
+        reading.extents[footprint.id] = layer_extents(recipe, twin, unit)
         loaded.aliases[footprint.id] = [
             name for part in parts for name in names_of(part.file, recipe.role, part.ids)
         ]
@@ -104,7 +105,7 @@ def stock_loader(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[A
         for (folder, name), path in zip(named, paths, strict=True)
     )
     try:
-        outputs = _assemble(target.without_policy(), node, configs, inputs.get("type", "auto"))
+        outputs = _assemble(reading, target.without_policy(), node, configs, inputs.get("type", "auto"))
     except StagehandError:  # ComfyUI reads formats that Stagehand does not
         role = _ROLES[node.outputs[0]].value
         guest = _guest(reading, node, role, [str(path) for path in paths])
@@ -156,12 +157,16 @@ def listed_path(node: Node, folder: str, name: Any, must_exist: bool = True) -> 
     return path
 
 
-def _assemble(target: Target, node: Node, configs: tuple[ModelConfig, ...], clip_type: str) -> Outputs:
+def _assemble(
+    reading: Reading, target: Target, node: Node, configs: tuple[ModelConfig, ...], clip_type: str
+) -> Outputs:
+    reading.files.update(config.path for config in configs)
     files = [inspected(config) for config in dict.fromkeys(configs)]
     return assemble(files, clip_type, target, twin_of, node.id)
 
 
 def _guest(reading: Reading, node: Node, role: str, paths: list[str]) -> Guest:
+    reading.files.update(paths)
     size_bytes, dtype = 0, None
     for path in paths:
         if (file := header_of(path)) and file.header.entries:

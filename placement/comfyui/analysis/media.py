@@ -30,7 +30,7 @@ _VISION_BYTES_PER_VALUE = 64  # of the hidden state; a layer holds about sixteen
 
 
 def load_image(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
-    if (path := _input_path(node, inputs["image"])) is None:
+    if (path := _input_path(reading, node, inputs["image"])) is None:
         return None
     with Image.open(path) as image:
         # A PNG may keep its EXIF data behind the pixels, and asking for it decodes them.
@@ -48,7 +48,7 @@ def load_image(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[Any
 def load_video(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
     import av
 
-    if (path := _input_path(node, inputs["file"])) is None:
+    if (path := _input_path(reading, node, inputs["file"])) is None:
         return None
     # As an open file, so that a playlist cannot lead to other files or hosts.
     with open(path, "rb") as file, av.open(file, options={"protocol_whitelist": "none"}) as container:
@@ -102,7 +102,7 @@ def vision_encode(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[
     ]
 
 
-def _input_path(node: Node, name: Any) -> str | None:
+def _input_path(reading: Reading, node: Node, name: Any) -> str | None:
     """A name may have subfolders, but never leads out of ComfyUI's input, output or temp folder."""
     if not isinstance(name, str):
         return None
@@ -114,6 +114,7 @@ def _input_path(node: Node, name: Any) -> str | None:
     if not os.path.isfile(path):
         cause = f"{node.class_type}: there is no {name!r:.200} among ComfyUI's inputs."
         raise StagehandError(f"{cause} Upload it, or choose another.", "missing_input")
+    reading.files.add(path)
     return path
 
 

@@ -22,6 +22,7 @@ from ...tracing.weightless import Weightless
 from ...units import MIB
 from ..passes.demand import Demand, float_bytes
 from ..target import Target
+from ..upcoming import LayerExtents
 from .footprints import layer_footprints
 from .prompt import Node, Prompt
 from .values import Guest, Loaded, Model
@@ -42,6 +43,8 @@ class Reading:
         self.loaders: dict[str, Loaded] = {}
         self.needed: Collection[str] = ()  # the nodes that are sure to run, once the graph has been read
         self.paths: dict[str, set[str]] = {}  # the files of each managed component
+        self.extents: dict[str, LayerExtents] = {}  # and where in them its weights lie
+        self.files: set[str] = set()  # every file that was looked at
         self.steps: list[StageFootprint | Release] = []
         self._components: dict[str, ComponentFootprint] = {}
         self._used: set[str] = set()

@@ -34,7 +34,9 @@ class Demand:
 def traced(trace: Trace, way: Way, sure_share: float, result_bytes: int, host_bytes: int) -> Working:
     """`sure_share` of the traced tensors are needed whichever kernels really run."""
     least = int(trace.least_bytes * sure_share)
-    return Working(Estimate.TRACED, way, trace.peak, trace.layers, least, result_bytes, host_bytes)
+    return Working(
+        Estimate.TRACED, way, trace.peak, trace.layers, least, result_bytes, host_bytes, calls=trace.calls
+    )
 
 
 def by_formula(size_bytes: float, way: Way, result_bytes: int, host_bytes: int) -> Working:

@@ -46,8 +46,9 @@ def encoding(recipe: Recipe, device: torch.device, tokens: Any, unit: int | None
 
 def _share(whole: Trace, names: set[str]) -> Trace:
     peak = reduce(Moment.or_more, (span for name, span in whole.spans.items() if name in names), Moment())
+    layers = {name: each for name, each in whole.layers.items() if name in names}
     return replace(
-        whole, peak=peak, layers={name: each for name, each in whole.layers.items() if name in names}
+        whole, peak=peak, layers=layers, calls=[call for call in whole.calls if call.layer in names]
     )
 
 

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from comfy.ldm.modules.diffusionmodules.model import pytorch_attention
 
+from ...bands.operations import passing_weights
+from ...bands.tape import Step
 from ...devices.machine import CPU
 from ...runtime.binder import is_binding_hook
 from ...tracing.tracer import Tracer
@@ -26,6 +28,11 @@ def as_the_model_takes_it(vae: Any, decoding: bool, x: torch.Tensor) -> torch.Te
     if vae.latent_dim == 3 and x.ndim < 5:
         return x.unsqueeze(2) if vae.not_video else x.movedim(1, 0).unsqueeze(0)
     return x
+
+
+def layers_called(step: Step) -> list[str]:
+    """A step of a banded pass counts as a call of the layers whose weights it takes."""
+    return list(dict.fromkeys(name.rpartition(".")[0] for name in passing_weights(step)))
 
 
 def pixel_span(vae: Any, axis: int, latents: range) -> range:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 
 from ...bands import tiles
 from ...bands.player import Ends, Player
+from ...bands.tape import Step
 from ...devices import host
 from ...devices.machine import CPU
 from ...weights.placeholder import Placeholder
@@ -66,8 +68,17 @@ class PieceByPiece:
         def emit(number: int, row: int, rows: torch.Tensor) -> None:
             self._write(rows, result.narrow(-2, row, rows.shape[-2]), starts[number], None)
 
-        ends = Ends(source, weight, emit, management.throw_exception_if_processing_interrupted, progress)
-        Player(schedule, bands, vae.device, ends).play()
+        residency, calls = vae.patcher.residency, ExitStack()
+        borrowers = {layer.name: layer for layer in residency.layers if layer.borrows}
+
+        def begin_step(step: Step) -> None:
+            calls.close()
+            management.throw_exception_if_processing_interrupted()
+            for name in filter(borrowers.__contains__, model.layers_called(step)):
+                calls.enter_context(residency.called(borrowers[name]))
+
+        with calls:
+            Player(schedule, bands, vae.device, Ends(source, weight, emit, begin_step, progress)).play()
 
     def _in_tiles(self, x: torch.Tensor, result: torch.Tensor, progress: Callable[[float], None]) -> None:
         grid, axes = self._piece.grid or (), []

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from comfy.ldm.modules.diffusionmodules.model import pytorch_attention
@@ -15,14 +15,16 @@ from ...bands.tape import record
 from ...devices.machine import CPU
 from ...errors import StagehandError
 from ...planning.footprints import Estimate, Moment, Way, Working
+from ...planning.visits import MAX_OPEN_VISITS, Call
 from ...planning.wording import picture_text
 from ...recent import Recent
+from ...tracing.kernels import Kernels
 from ...tracing.outline import Blank
 from ...tracing.tracer import Trace
 from ...tracing.weightless import Weightless, apart
 from ..passes.demand import ABSURD_BYTES, Demand, Ways, by_formula, float_bytes, traced
 from ..recipes import Built, Recipe
-from ..twins import studied, trace, twin_of
+from ..twins import kernels_of, studied, trace, twin_of
 from . import model
 
 _SURE_ON_GPU = 0.9
@@ -65,12 +67,27 @@ class Piece:
 @dataclass(frozen=True)
 class _Banding:
     schedule: Schedule
-    needs: dict[tuple[int, bool], sizing.Need] = field(default_factory=dict)
+    needs: dict[tuple[int, Kernels], sizing.Need] = field(default_factory=dict)
 
-    def need(self, rows: int, on_cpu: bool) -> sizing.Need:
-        if (rows, on_cpu) not in self.needs:
-            self.needs[rows, on_cpu] = sizing.need(self.schedule, rows, on_cpu)
-        return self.needs[rows, on_cpu]
+    def need(self, rows: int, kernels: Kernels) -> sizing.Need:
+        if (rows, kernels) not in self.needs:
+            self.needs[rows, kernels] = sizing.need(self.schedule, rows, kernels)
+        return self.needs[rows, kernels]
+
+    def calls(self, rows: int) -> list[Call]:
+        """Two bands show the order of a long phase. A short one is a single visit to each layer."""
+        calls: list[Call] = []
+        for phase, of_band in zip(self.schedule.phases, self._calls_of_bands, strict=True):
+            count = phase.band_count(rows)
+            calls += of_band * (count if len(set(of_band)) <= MAX_OPEN_VISITS else min(count, 2))
+        return calls
+
+    @cached_property
+    def _calls_of_bands(self) -> list[list[Call]]:
+        return [
+            [Call(name) for step in phase.steps for name in model.layers_called(step)]
+            for phase in self.schedule.phases
+        ]
 
 
 _BANDINGS: Recent[_Banding | None] = Recent(6)  # few, because a long video's has 20,000 steps
@@ -174,12 +191,12 @@ class VaeFootprint:
             ]
         pictured = result if self._work.decoding else self._shape
         for bands in choices:
-            need = banding.need(bands.rows, on_cpu)
+            need = banding.need(bands.rows, kernels_of(self._recipe, self._device))
             working = Working(
                 Estimate.TRACED,
                 Way.BANDED,
                 need.band if bands.in_ram or on_cpu else need.together,
-                reads_ahead=False,
+                calls=banding.calls(bands.rows),
                 piece_size=(math.prod(pictured[2:-2]), -(-bands.rows * pictured[-2] // height), pictured[-1]),
             )
             waiting = (

@@ -1,0 +1,68 @@
+"""Queuing a graph again, as it is or with a new seed, without planning it again."""
+
+import json
+import math
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ...devices.machine import CPU, Machine
+from ...graph_format import check_api_graph
+from ...planning.budget import usable_bytes
+from ...recent import Recent
+from ..memory import survey
+from .analyzer import Analysis, analyze
+from .footprints import identity
+
+_SEEDS = ("seed", "noise_seed")
+_SAME_MEMORY = 0.02  # free memory never stands still, and each stage is planned for it when it starts
+
+
+@dataclass(frozen=True)
+class _Known:
+    analysis: Analysis
+    files: Hashable
+
+
+KNOWN: Recent[_Known] = Recent(4)  # few, because each holds its twins
+
+
+def analysis_for_queue(graph: Any, outputs: Any) -> Analysis:
+    """A refusal is never reused, so that it always rests on the present figures."""
+    check_api_graph(graph)
+    key = json.dumps(
+        [{node_id: _without_seed(entry) for node_id, entry in graph.items()}, outputs], sort_keys=True
+    )
+    known = KNOWN.pop(key)
+    if (
+        known is None
+        or known.files != _identities(known.analysis.files)
+        or not _is_same(known.analysis.plan.machine, survey())
+    ):
+        analysis = analyze(graph, outputs=outputs)
+        known = _Known(analysis, _identities(analysis.files))
+    if known.analysis.plan.valid:
+        KNOWN.put(key, known)
+    return known.analysis
+
+
+def _without_seed(entry: dict[str, Any]) -> list[Any]:
+    inputs = entry.get("inputs", {}).items()
+    return [
+        entry["class_type"],
+        {name: 0 if name in _SEEDS and type(each) is int else each for name, each in inputs},
+    ]
+
+
+def _identities(paths: Iterable[str]) -> Hashable:
+    return frozenset(map(identity, paths))
+
+
+def _is_same(then: Machine, now: Machine) -> bool:
+    def cards(machine: Machine) -> list[Any]:
+        return [replace(card, free_bytes=None, reclaimable_bytes=None) for card in machine.cards]
+
+    if (then.main, cards(then)) != (now.main, cards(now)):
+        return False
+    sizes = ((usable_bytes(then, device), usable_bytes(now, device)) for device in (CPU, *now.visible))
+    return all(math.isclose(*pair, rel_tol=_SAME_MEMORY) for pair in sizes)

@@ -1,0 +1,55 @@
+"""The order in which a pass needs its layers' weights.
+
+A model that works in chunks calls a few layers over and over. Those calls are one visit to each layer, which
+needs its weights brought and prepared once.
+"""
+
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+MAX_OPEN_VISITS = 3  # the layers of a gated feed-forward
+
+
+class Call(NamedTuple):
+    """Operations are the multiplications and additions of matrix products, convolutions and attention."""
+
+    layer: str
+    operations: int = 0
+    operations_after: int = 0  # until the next call
+
+
+@dataclass
+class Visit:
+    layer: str
+    start: int  # the operations of the pass before its first call
+    end: int  # and at the end of its last
+    calls: int = 1
+    beside: set[str] = field(default_factory=set)  # the layers that are called between its calls
+
+
+def visits_of(calls: Iterable[Call], layers: Container[str]) -> list[Visit]:
+    """The visits to those layers, in the order in which they begin."""
+    visits: list[Visit] = []
+    recent: dict[str, Visit] = {}
+    done = 0
+    for call in calls:
+        if call.layer in layers:
+            if visit := recent.get(call.layer):
+                names = list(recent)
+                visit.beside.update(names[names.index(call.layer) + 1 :])
+                del recent[call.layer]
+                visit.end = done + call.operations
+                visit.calls += 1
+            else:
+                visit = Visit(call.layer, done, done + call.operations)
+                visits.append(visit)
+            recent[call.layer] = visit
+            if len(recent) > MAX_OPEN_VISITS:
+                del recent[next(iter(recent))]
+        done += call.operations + call.operations_after
+    return visits
+
+
+def operations_of(calls: Iterable[Call]) -> int:
+    return sum(call.operations + call.operations_after for call in calls)

@@ -1,0 +1,118 @@
+"""Moving layers to the devices that are to hold them, with reads and copies under way side by side."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence, Set
+from contextlib import ExitStack
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+
+from ..devices.machine import CPU
+from ..planning.budget import STAGING_BYTES
+from ..weights.source import Held, Source
+from .layer import Layer
+from .pinning import Pinner
+from .slot import Slot, Values
+from .transfer import CudaLink, HostLink, Link, copy_to, shaped
+
+_MAX_BYTES_UNDER_WAY = STAGING_BYTES
+
+
+class Move(NamedTuple):
+    layer: Layer
+    now: Set[torch.device]
+    wanted: Set[torch.device]
+
+    @property
+    def turn(self) -> tuple[bool, bool]:
+        """Layers that leave a device go first, to make room for those that arrive."""
+        return not self.now - self.wanted, bool(self.wanted - self.now)
+
+
+class Mover:
+    def __init__(
+        self, compute: torch.device, pinner: Pinner | None, is_cancelled: Callable[[], bool]
+    ) -> None:
+        """`pinner` is there if the model computes on a CUDA card."""
+        self._compute, self._pinner, self._is_cancelled = compute, pinner, is_cancelled
+        self._links: dict[torch.device, Link] = {}
+        self._closing = ExitStack()
+
+    def move(self, moves: Sequence[Move]) -> None:
+        """Complete on return. A cancel stops the filling, but not the dropping."""
+        under_way: deque[tuple[Iterator[int], int]] = deque()
+
+        def advance(steps: Iterator[int]) -> None:
+            if (size_bytes := next(steps, None)) is not None:
+                under_way.append((steps, size_bytes))
+
+        # The links close first, because the steps hold the tensors that copies may still be going to.
+        with self._closing:
+            for _, group in groupby(sorted(moves, key=lambda move: move.turn), lambda move: move.turn):
+                for move in group:
+                    advance(self._steps(move))
+                    while len(under_way) > 1 and sum(size for _, size in under_way) > _MAX_BYTES_UNDER_WAY:
+                        advance(under_way.popleft()[0])
+                while under_way:
+                    advance(under_way.popleft()[0])
+
+    def _steps(self, move: Move) -> Iterator[int]:
+        """Pauses whenever it has begun copies, with their size."""
+        # The compute device comes last, so that it is filled from another copy, not the file.
+        for device in sorted(move.wanted, key=lambda device: device == self._compute):
+            slots = [slot for slot in move.layer.slots if not slot.is_settled_on(device)]
+            if slots and not self._is_cancelled():
+                yield from self._bring(slots, device)
+        for device in move.now - move.wanted:
+            move.layer.drop(device)
+
+    def _bring(self, slots: list[Slot], device: torch.device) -> Iterator[int]:
+        link, arriving = self._link_to(device), {}
+        copies: list[tuple[Source, torch.Tensor]] = []
+        for slot in slots:
+            if device in slot.copies:
+                arriving[slot] = Values(slot.copies[device])  # only its patch is to be merged
+                continue
+            outdated = slot.take_merged_copy(device)
+            sources, merged_form = slot.supply(for_compute=device == self._compute)
+            if link is None:
+                tensors = [copy_to(source, device) for source in sources]
+            else:
+                # An outdated copy's memory serves again, and stays page-locked.
+                buffers = outdated or [link.empty(each.size_bytes, bool(self._pinner)) for each in sources]
+                tensors = [shaped(buffer, source) for buffer, source in zip(buffers, sources, strict=True)]
+                copies += zip(sources, tensors, strict=True)
+            arriving[slot] = Values(tensors, merged_form)
+
+        if link and copies:
+            if device == CPU:
+                copies = [each for each in copies if not _downloaded(*each)]
+            elif self._pinner:
+                self._pinner.pin_weights(source.tensor for source, _ in copies if isinstance(source, Held))
+            fill = link.fill(copies)
+            yield sum(source.size_bytes for source, _ in copies)
+            link.finish(fill)
+        for slot, values in arriving.items():
+            slot.settle(device, values)
+
+    def _link_to(self, device: torch.device) -> Link | None:
+        """None for a GPU that is only touched from the compute thread."""
+        if device not in self._links:
+            if device == CPU:
+                self._links[device] = HostLink()
+            elif device.type == "cuda" and self._pinner:
+                self._links[device] = CudaLink(device, self._pinner)
+            else:
+                return None
+            self._closing.callback(self._links[device].close)
+        return self._links[device]
+
+
+def _downloaded(source: Source, out: torch.Tensor) -> bool:
+    """Copies from a GPU at once: a reader's thread would not wait for the work that made the values."""
+    if not isinstance(source, Held) or source.tensor.is_cpu:
+        return False
+    with torch.inference_mode():
+        out.copy_(source.tensor)
+    return True

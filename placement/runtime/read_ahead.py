@@ -1,0 +1,50 @@
+"""Reading the files of later stages into the system's file cache while an earlier stage computes.
+
+That takes no memory of the process, and the system drops the cache whenever it needs the room.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator
+
+from ..units import MIB
+from ..weights.file import Extent
+from ..weights.reading import bring_into_cache
+
+_PIECE_BYTES = 4 * MIB
+
+
+class ReadAhead:
+    def __init__(self, extents: Iterable[Extent], most_bytes: int, done: set[Extent]) -> None:
+        """Pieces in `done` are skipped, and those that it reads are added."""
+        self._done = done
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(
+            target=self._read, args=(_pieces(extents, most_bytes),), name="stagehand-read-ahead", daemon=True
+        )
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Returns once no file is open."""
+        self._stopped.set()
+        self._thread.join()
+
+    def _read(self, pieces: Iterable[Extent]) -> None:
+        scratch = memoryview(bytearray(_PIECE_BYTES))
+        # The stage that needs the file reports what is wrong with it.
+        with contextlib.suppress(OSError):
+            for piece in pieces:
+                if self._stopped.is_set():
+                    return
+                if piece not in self._done:
+                    bring_into_cache(piece.path, piece.offset, scratch[: piece.size_bytes])
+                    self._done.add(piece)
+
+
+def _pieces(extents: Iterable[Extent], most_bytes: int) -> Iterator[Extent]:
+    for path, offset, size_bytes in extents:
+        end = offset + min(size_bytes, most_bytes)
+        for start in range(offset, end, _PIECE_BYTES):
+            yield Extent(path, start, min(_PIECE_BYTES, end - start))
+        if (most_bytes := most_bytes - size_bytes) <= 0:
+            return

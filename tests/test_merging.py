@@ -1,0 +1,157 @@
+"""A patch is merged no more often than it must be, and is never lost or left on."""
+
+import gc
+
+import comfy.lora as stock_lora
+import comfy.model_management as management
+import pytest
+import torch
+
+from harness import call
+from jobs import DISK, RAM, STOCK, Job, bytes_read, held_bytes, staged_models, vram
+from testbed import models
+
+
+@pytest.fixture
+def merges(monkeypatch):
+    """The key of each weight that ComfyUI has merged a patch into."""
+    keys, calculate = [], stock_lora.calculate_weight
+
+    def spy(patches, weight, key, *args, **kwargs):
+        keys.append(key)
+        return calculate(patches, weight, key, *args, **kwargs)
+
+    monkeypatch.setattr(stock_lora, "calculate_weight", spy)
+    return keys
+
+
+@pytest.mark.parametrize(
+    ("file", "settings", "weight_dtype"),
+    [
+        (models.WAN, RAM, "default"),
+        (models.WAN, vram("second second disk cuda"), "default"),
+        (models.WAN_FP8, vram("cpu cpu cpu cuda", "float8_e4m3fn float8_e4m3fn auto auto"), "fp8_e4m3fn"),
+        (models.WAN_FP8_SCALED, RAM, "default"),
+    ],
+    ids=["ram", "second_card", "fp8", "scaled_fp8"],
+)
+def test_a_lora_is_merged_once_for_weights_that_wait(comfy, machine, merges, file, settings, weight_dtype):
+    def build(settings, seed):
+        return Job("wan", settings, file, weight_dtype=weight_dtype).with_lora().latent(seed=seed, steps=3)
+
+    expected = [comfy.reference(*build(STOCK, seed)) for seed in (1, 2)]
+    merges.clear()
+    assert [comfy.digest(*build(settings, seed)) for seed in (1, 2)] == expected
+    assert len(merges) == len(set(merges)) == 20
+
+
+def test_a_step_with_a_lora_gives_the_card_the_same_work_as_one_without(comfy, machine, card):
+    def work_of_a_step(lora):
+        marks = []
+        job = Job("wan", RAM).with_lora(lora)
+        job.each_step(lambda: marks.append((card.bytes_received, torch.cuda.default_stream().timeline.tick)))
+        comfy.run(*job.latent(steps=4))
+        return [after - before for before, after in zip(*marks[-2:], strict=True)]
+
+    assert work_of_a_step(lora=True) == work_of_a_step(lora=False) > [0, 0]
+
+
+def test_a_merged_copy_takes_the_place_of_the_plain_one_and_never_outlives_its_lora(comfy, machine):
+    strengths = [0, 1.0, 0.5, 0, 1.0]
+
+    def build(settings, strength):
+        return Job("wan", settings).with_lora(bool(strength), strength).latent()
+
+    expected = [comfy.reference(*build(STOCK, strength)) for strength in strengths]
+    found, held = [], []
+    for strength in strengths:
+        found.append(comfy.digest(*build(RAM, strength)))
+        held.append((held_bytes()["cpu"], machine.pinned_bytes))
+    assert found == expected and len(set(found)) == 3
+    assert len(set(held)) == 1
+
+
+def test_a_merged_model_that_gives_way_comes_back_with_no_read_or_merge(comfy, machine, merges):
+    def build(settings, seed):
+        return Job("wan", settings).with_lora().latent(seed=seed)
+
+    expected = comfy.reference(*build(STOCK, 2))
+    comfy.run(*build(None, 1))
+    (model,) = staged_models(models.WAN)
+    with torch.inference_mode():
+        model.give_way(torch.device("cpu"), float("inf"))
+        management.unload_all_models()
+    read, merges[:] = bytes_read(), []
+    assert comfy.digest(*build(None, 2)) == expected
+    assert (bytes_read(), merges) == (read, [])
+
+
+def test_a_lora_outlives_the_patcher_that_loaded_it(comfy, machine):
+    """The second run's text stage offloads the model to the card, after the first run's clone has gone."""
+
+    def build(settings, shift, text):
+        job = Job("sd15", settings, staged_nodes=settings != STOCK).with_lora()
+        job.patched("ModelSamplingDiscrete", sampling="eps", zsnr=shift)
+        conditioning, job.staged_nodes = job.conditioning(text), False
+        return job.latent(conditioning=conditioning)
+
+    settings, expected = vram("cuda cpu cpu cuda"), comfy.reference(*build(STOCK, True, "a hen"))
+    comfy.run(*build(settings, False, "a fox"))
+    assert comfy.digest(*build(settings, True, "a hen")) == expected
+
+
+def test_a_lora_outlives_a_clone_that_reads_a_weight_during_the_run(comfy):
+    def with_passing_clone(patcher):
+        def wrapper(apply_model, inputs):
+            clone = patcher.clone()
+            for key in clone.patches:
+                clone.patch_weight_to_device(key)
+            del clone
+            gc.collect()
+            return apply_model(inputs["input"], inputs["timestep"], **inputs["c"])
+
+        wrapped = patcher.clone()
+        wrapped.set_model_unet_function_wrapper(wrapper)
+        return wrapped
+
+    expected = comfy.reference(*Job("wan", STOCK).with_lora().latent())
+    job = Job("wan", DISK).with_lora()
+    job.model = call(job.graph, job.model, with_passing_clone)[0]
+    assert comfy.digest(*job.latent()) == expected
+
+
+@pytest.mark.parametrize("is_traced", [True, False], ids=["traced", "learnt"])
+def test_a_layer_that_is_called_for_each_chunk_is_fetched_and_merged_once(
+    comfy, merges, monkeypatch, is_traced
+):
+    from comfy.ldm.wan.model import WanAttentionBlock
+
+    class Chunked(torch.nn.Sequential):
+        def forward(self, x):
+            return torch.cat([torch.nn.Sequential.forward(self, chunk) for chunk in x.chunk(4, 1)], 1)
+
+    def chunk(module):
+        if isinstance(module, WanAttentionBlock):
+            module.ffn.__class__ = Chunked
+
+    def build(settings):
+        job = Job("wan", settings, name).with_lora()
+        if not is_traced:  # as another pack's node would do it
+            job.model = call(job.graph, job.model, lambda model: [model.model.apply(chunk), model][1])[0]
+        return job.each_step(lambda: counts.append(len(merges))).latent(steps=3)
+
+    if is_traced:
+        make = WanAttentionBlock.__init__
+        monkeypatch.setattr(
+            WanAttentionBlock, "__init__", lambda block, *a, **k: make(block, *a, **k) or chunk(block)
+        )
+    # A name and a header of its own, so that no twin from another test serves.
+    name, counts = f"chunked_{is_traced}.safetensors", []
+    models.write_wan(path := comfy.scratch("diffusion_models", name), 128, 256, 3 + is_traced)
+    expected = comfy.digest(*build(STOCK))
+    merges.clear()
+    counts.clear()
+    assert comfy.digest(*build(DISK)) == expected
+    assert len(merges) - counts[-1] == len(set(merges)) == 20
+    assert counts[1] == (20 if is_traced else 24)  # a repeat that nobody foresaw costs one more, once
+    assert bytes_read() < (4.2 if is_traced else 4.4) * path.stat().st_size  # three steps, and one read ahead
