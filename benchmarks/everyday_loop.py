@@ -103,7 +103,7 @@ def timed(server: "ComfyServer", request: Request, staged: bool) -> tuple[float,
 def race(device: str, folder: Path, requests: list[tuple[str, Request]]) -> dict[str, bool]:
     from testbed.server import ComfyServer, on_virtual_cards
 
-    launcher = on_virtual_cards() if device == "virtual" else None
+    launcher = on_virtual_cards("--timed") if device == "virtual" else None
     seconds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     same = True
     with ExitStack() as stack:
@@ -138,6 +138,7 @@ def race(device: str, folder: Path, requests: list[tuple[str, Request]]) -> dict
 def parse_arguments() -> argparse.Namespace:
     parser = benchmarking.argument_parser(__doc__)
     parser.add_argument("--size", type=whole_number(16, 16), default=64, help="pixels, default %(default)s")
+    parser.add_argument("--full-size", action="store_true", help="SD 1.5's whole UNet, not one level of it")
     parser.add_argument("--rounds", type=whole_number(), default=7, help="default %(default)s")
     parser.add_argument(
         "--device", choices=["cpu", "virtual", "cuda"], action="append", help="default: cpu and virtual"
@@ -153,13 +154,18 @@ def main() -> int:
 
     benchmarking.print_machine(())
     with benchmarking.models_folder(options.models) as folder:
-        others = [f"sd15_{number}.safetensors" for number in range(options.rounds)]
-        benchmarking.require_disk(folder, (1 + len(others)) * benchmarking.GIB // 2)
-        models.write_small_models(folder, [models.SD15, models.SD15_LORA])
-        for seed, name in enumerate(others, 100):
+        kind = "full" if options.full_size else "small"
+        first, *others = names = [f"sd15_{kind}_{seed}.safetensors" for seed in range(1 + options.rounds)]
+        benchmarking.require_disk(
+            folder, len(names) * benchmarking.GIB * (4 if options.full_size else 1) // 2
+        )
+        models.write_sd15_lora(
+            folder / "loras" / (lora := f"sd15_{kind}_lora.safetensors"), options.full_size
+        )
+        for seed, name in enumerate(names):
             if not (path := folder / "checkpoints" / name).exists():
-                models.write_sd15(path, seed)
-        requests = list(loop(Request(models.SD15, models.SD15_LORA, options.size, options.steps), others))
+                models.write_sd15(path, seed, options.full_size)
+        requests = list(loop(Request(first, lora, options.size, options.steps), others))
         targets: dict[str, bool] = {}
         for device in options.device or ["cpu", "virtual"]:
             targets |= race(device, folder, requests)

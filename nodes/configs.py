@@ -194,7 +194,7 @@ class VRAMLimit(io.ComfyNode):
                     max=16384.0,
                     step=0.25,
                     round=0.001,
-                    tooltip="GiB of page-locked RAM, for faster copies to a GPU. 0: none. -1: a 64 MiB ring.",
+                    tooltip="GiB of page-locked RAM, for faster copies to a GPU. 0: none. -1: automatic.",
                 ),
             ],
             outputs=[sockets.VRAM_LIMIT.Output(display_name="vram_limit", tooltip="For a Loader.")],

@@ -4,7 +4,9 @@ from comfy_api.latest import io
 
 from ..placement.comfyui.analysis import gate
 from ..placement.comfyui.compat import call_stock
+from ..placement.comfyui.encodings import encoded
 from ..placement.comfyui.graph import output_is_used
+from ..placement.comfyui.queue import executing_node_id
 from ..placement.comfyui.stages import on_cpu, stage
 from . import sockets
 
@@ -57,7 +59,7 @@ class TextEncode(io.ComfyNode):
         def encode(text: str) -> Any:
             return on_cpu(call_stock("CLIPTextEncode", clip=clip, text=text)[0])
 
+        texts = [positive, negative] if output_is_used(_NEGATIVE_OUTPUT) else [positive]
         with stage("encode", getattr(clip, "patcher", None)):
-            return io.NodeOutput(
-                encode(positive), encode(negative) if output_is_used(_NEGATIVE_OUTPUT) else None
-            )
+            results = encoded(clip, executing_node_id(), texts, encode)
+        return io.NodeOutput(*[*results, None][:2])

@@ -131,7 +131,7 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class Limit:
-    """None means whatever is available; for page-locked memory it means a small staging ring."""
+    """None means whatever is available; for page-locked memory it means what ComfyUI allows."""
 
     vram_bytes: int | None = None
     ram_bytes: int | None = None

@@ -31,7 +31,7 @@ def in_bands(model, x, rows, one_pass=None):
         return x if axis is None else x.narrow(axis, span.start, len(span))
 
     with torch.inference_mode():
-        Player(planned, Bands(rows), CPU, Ends(source, model.state_dict().get, emit, int, int)).play()
+        Player(planned, Bands(rows), CPU, Ends(source, model.state_dict().get, emit, id, int)).play()
     return torch.cat(made, 2), planned
 
 

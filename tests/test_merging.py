@@ -9,7 +9,8 @@ import torch
 
 from harness import call
 from jobs import DISK, RAM, STOCK, Job, bytes_read, held_bytes, staged_models, vram
-from testbed import models
+from plans import report, stage
+from testbed import architectures, models
 
 
 @pytest.fixture
@@ -155,3 +156,23 @@ def test_a_layer_that_is_called_for_each_chunk_is_fetched_and_merged_once(
     assert len(merges) - counts[-1] == len(set(merges)) == 20
     assert counts[1] == (20 if is_traced else 24)  # a repeat that nobody foresaw costs one more, once
     assert bytes_read() < (4.2 if is_traced else 4.4) * path.stat().st_size  # three steps, and one read ahead
+
+
+def test_an_outsized_merge_takes_no_room_from_resident_layers_and_keeps_to_the_limit(comfy, card):
+    shapes = architectures.wan(*models.MEDIUM_WAN)
+    largest = {"diffusion_model.time_projection.1": shapes["time_projection.1.weight"]}
+    models.write_lora(comfy.scratch("loras", "largest.safetensors"), largest)
+
+    def build(settings, strength, limit=None):
+        job = Job("wan", settings, models.WAN_MEDIUM, limit)
+        if strength:
+            job.patched("LoraLoaderModelOnly", lora_name="largest.safetensors", strength_model=strength)
+        return job.latent()
+
+    expected, limit = comfy.reference(*build(STOCK, 1.0)), {"vram_gb": 0.25}
+    comfy.run(*build(None, 0, limit))  # which fills the card
+    without = held_bytes()["cuda:0"]
+    assert comfy.digest(*build(None, 1.0, limit)) == expected
+    sampling = stage(report(comfy), "sample")
+    assert held_bytes()["cuda:0"] == without
+    assert sampling["measured_mb"][card.uuid] <= 256 - 64  # with the allowance untouched

@@ -210,7 +210,7 @@ def test_a_fault_in_the_analyzer_never_blocks_a_run(comfy, monkeypatch, caplog, 
 @pytest.mark.cpu_only
 def test_a_graph_without_stagehand_nodes_is_not_analyzed(comfy, monkeypatch):
     graphs = []
-    monkeypatch.setattr("comfyui_stagehand.placement.comfyui.analysis.gate.analyze", graphs.append)
+    monkeypatch.setattr("comfyui_stagehand.placement.comfyui.analysis.reuse.analyze", graphs.append)
     comfy.run(*Job("wan", STOCK).picture())
     assert graphs == []
 

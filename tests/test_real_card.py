@@ -10,7 +10,8 @@ from jobs import DISK, PLACEMENTS, STOCK, Job, vram
 from plans import stage
 from servers import sha256, with_digest
 from testbed import comfyui, models
-from testbed.server import ComfyServer, fully_loading_flags, on_virtual_cards
+from testbed.memory import MIB
+from testbed.server import PROBE, ComfyServer, fully_loading_flags, on_virtual_cards
 
 pytestmark = [
     pytest.mark.gpu,
@@ -32,7 +33,8 @@ print(sum(bool(card.device) for card in found), any(has_context))
 
 
 def start(config, folder, models_dir, *flags):
-    return ComfyServer(folder, flags, on_virtual_cards() if config.option.rehearse else None, models_dir)
+    launcher = on_virtual_cards() if config.option.rehearse else None
+    return ComfyServer(folder, flags, launcher, models_dir, packs=PROBE)
 
 
 @pytest.fixture(scope="module")
@@ -82,11 +84,13 @@ def test_planned_peaks_are_near_the_measured_ones(pytestconfig, server, family, 
     prompt, _ = with_digest(*job.picture(latent=latent))
     plan = server.post("/stagehand/analyze", {"prompt": prompt})["placement_plan"]
     report = server.get(f"/stagehand/runs/{server.run(prompt).prompt_id}")
+    # A decode's plan covers the workspaces that the allocator keeps, which the report does not count.
+    reserved = {"decode": server.post("/testbed/card")["peak_reserved_bytes"] / MIB}
     for kind in ("sample", "decode"):
         planned, measured = stage(plan, kind)["peak_mb"][uuid], stage(report, kind)["measured_mb"][uuid]
         fixed = 64  # of the allowance, which the report does not see because it counts tensors
         print(f"{name}, {family}, {placement}, {kind}: {planned:,.0f} / {measured:,.0f} MiB")
-        assert measured * (1 + UNDER) <= planned <= measured * (1 + OVER) + fixed
+        assert measured * (1 + UNDER) <= planned <= max(measured, reserved.get(kind, 0)) * (1 + OVER) + fixed
 
 
 def test_the_driver_gets_a_streamed_models_memory_back(server):

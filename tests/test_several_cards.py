@@ -249,7 +249,7 @@ def test_after_a_fault_on_another_card_the_next_run_is_right(comfy, machine):
 def test_without_a_plan_overrides_hold_and_the_log_says_where_the_rest_went(
     comfy, machine, monkeypatch, caplog
 ):
-    monkeypatch.setattr("comfyui_stagehand.placement.comfyui.analysis.gate.analyze", None)
+    monkeypatch.setattr("comfyui_stagehand.placement.comfyui.analysis.reuse.analyze", None)
     comfy.run(*Job("wan", None, policy={"overrides": "diffusion=second"}).picture())
     assert (where(models.WAN), where(models.WAN_VAE)) == ("cuda:1", "cuda:0")
     assert "no plan chose a card for wan_vae.safetensors" in caplog.text

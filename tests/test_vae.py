@@ -80,9 +80,13 @@ def test_bands_have_their_streamed_weights_read_ahead(comfy, card, monkeypatch, 
     whole = decoding(file, shape, FLOAT32)
     expected, ahead, acquire = comfy.run(*whole), [], Stream.acquire
     job = decoding(file, shape, FLOAT32, on_card(whole_mib(*whole) * 0.5))
-    monkeypatch.setattr(
-        Stream, "acquire", lambda self, name: ahead.append(name in self._ahead) or acquire(self, name)
-    )
+
+    def spy(stream, name):
+        if name in stream._missing:  # the arena has only what the bands leave of the limit
+            ahead.append(name in stream._ahead)
+        return acquire(stream, name)
+
+    monkeypatch.setattr(Stream, "acquire", spy)
     assert psnr(comfy.run(*job), expected) > 90 and last(comfy)["way"] == "banded"
     assert len(ahead) > 30 and sum(ahead) > 0.9 * len(ahead)
 

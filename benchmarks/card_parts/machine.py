@@ -36,7 +36,7 @@ def describe(virtual: bool) -> dict[str, Any]:
         "card_bytes": card.total_memory,
         "compute_capability": f"{card.major}.{card.minor}",
         **({} if virtual else _from_driver(f"GPU-{card.uuid}")),
-        "processor": benchmarking._processor(),
+        "processor": benchmarking.processor_name(),
         "threads": os.cpu_count(),
         "ram_bytes": psutil.virtual_memory().total,
         "system": platform.platform(),

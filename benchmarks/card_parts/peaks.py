@@ -97,7 +97,9 @@ def measure(result: Result, server: ComfyServer, title: str, graph: Graph, outpu
         planned=found.planned,
         reported=found.reported,
     )
-    near = measured * (1 + UNDER) <= planned <= measured * (1 + OVER) + FIXED_MIB
-    result.judge(f"{figures}, from {UNDER:+.0%} to {OVER:+.0%} and {FIXED_MIB} MiB", near)
+    # The plan covers what the allocator keeps beside the tensors, which the report does not count.
+    most = max(measured, found.card["peak_reserved_bytes"] / MIB) * (1 + OVER) + FIXED_MIB
+    bounds = f"from {UNDER:+.0%} of that to {OVER:+.0%} of the reserved and {FIXED_MIB} MiB"
+    result.judge(f"{figures}, {bounds}", measured * (1 + UNDER) <= planned <= most)
     if not found.digest["finite"]:
         result.judge(f"{case}: the result is finite", False)

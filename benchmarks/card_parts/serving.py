@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from testbed.comfyui import ROOT
 from testbed.graphs import Graph, Node
-from testbed.server import ComfyServer, ServerError, on_virtual_cards
+from testbed.server import PROBE, ComfyServer, ServerError, on_virtual_cards
 
-PROBE = {"card_probe": ROOT / "scripts" / "testbed" / "card_probe"}
 _numbers = itertools.count()
 
 

@@ -116,7 +116,7 @@ def activate(
     run.stop_reading_ahead()
     residency.onload(device, plan, guest_bytes)
     if not plan.disk_bytes:  # or the stage needs the drive itself
-        run.read_ahead(LEDGER.room(residency, CPU).spare_bytes - plan.peak_bytes.get(CPU, 0))
+        run.read_ahead(lambda: LEDGER.room(residency, CPU).spare_bytes - plan.peak_bytes.get(CPU, 0))
     watch_cards(residency, run.machine.main, has_patcher)
 
     peaks = {

@@ -10,8 +10,9 @@ from ..config import dtype_name
 from ..devices.machine import CPU
 from ..errors import StagehandError
 from ..planning.rounding import FP8_DTYPES, dtypes_for_weight, rounding_steps
+from ..runtime.forms import leaves
 from ..runtime.layer import Layer
-from ..runtime.slot import Slot, leaves
+from ..runtime.slot import Slot
 from ..units import size_text
 from ..weights.placeholder import Placeholder
 from ..weights.source import Derived, Held, Source, Unpacked, cast, uncast

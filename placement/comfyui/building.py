@@ -12,7 +12,7 @@ import torch
 from ..config import Part
 from ..errors import StagehandError
 from ..planning.rounding import FP8_DTYPES
-from ..runtime.slot import leaves
+from ..runtime.forms import leaves
 from ..weights.deferring import placeholders
 from ..weights.placeholder import Placeholder
 from . import compat

@@ -34,8 +34,8 @@ class ModelFile:
 
 def inspect_file(config: ModelConfig) -> ModelFile:
     weights = WeightFile(config.path, config.title)
-    key = config.path, weights.identity, config.folder
     try:
+        key = weights.layout, config.folder
         return ModelFile(config, weights, *_DETECTED.get_or_make(key, lambda: _detect(config, weights)))
     finally:
         weights.forget()  # for one small tensor, detection may have loaded all of a file that cannot stream
@@ -92,6 +92,8 @@ def clip_type_for(name: str, encoders: Sequence[ModelFile], model_config: Any) -
         if name not in CLIP_TYPES:
             raise StagehandError(f"clip_type is {name!r}. Use auto or one of {', '.join(CLIP_TYPES)}.")
         return CLIP_TYPES[name]
+    if model_config is not None and len(encoders) != 2:
+        return _named_after(model_config)
     kinds = [_text_encoder_kind(each.weights) or "" for each in encoders]
     if len(kinds) == 2 and "JINA_CLIP_2" in kinds:
         return comfy.sd.CLIPType.NEWBIE  # whose diffusion model is a plain Lumina2 to ComfyUI

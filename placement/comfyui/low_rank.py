@@ -13,7 +13,7 @@ from ..recent import Recent
 from ..runtime.host_memory import empty_like
 
 _PIECE_VALUES = 1 << 21  # which stay in the processor's cache from one operation to the next
-_MIN_VALUES = 1 << 18
+_MIN_VALUES = 1 << 16
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # fp8 is rounded at random
 _AGREES: Recent[bool] = Recent(256)
 

@@ -13,8 +13,9 @@ from comfy.model_patcher import ModelPatcher, wipe_lowvram_weight
 from comfy.patcher_extension import CallbacksMP
 
 from ..errors import StagehandError
+from ..runtime.forms import leaves
 from ..runtime.residency import Residency
-from ..runtime.slot import Merge, Patch, Slot, leaves
+from ..runtime.slot import Merge, Patch, Slot
 from ..weights.placeholder import Placeholder
 from . import merging
 from .activation import activate

@@ -120,15 +120,18 @@ def build(recipe: Recipe, to_run: bool) -> Built | None:
     with deferring():
         if recipe.role is Role.DIFFUSION:
             stock, adjusted = building.build_diffusion(parts[0], to_run)
-            return Built(stock, stock.model, *adopt(stock.model, [adjusted], stock.model.get_dtype()))
-        if recipe.role is Role.TEXT_ENCODER:
-            clip = building.build_text_encoder(parts, recipe.clip_type)
-            dtype = management.text_encoder_dtype(parts[0].build_device)
-            return clip and Built(clip, clip.cond_stage_model, *adopt(clip.cond_stage_model, parts, dtype))
-        vae, adjusted = building.build_vae(parts[0])
-        return vae and Built(
-            vae, vae.first_stage_model, *adopt(vae.first_stage_model, [adjusted], vae.vae_dtype)
-        )
+            model, parts, dtype = stock.model, (adjusted,), stock.model.get_dtype()
+        elif recipe.role is Role.TEXT_ENCODER:
+            if (stock := building.build_text_encoder(parts, recipe.clip_type)) is None:
+                return None
+            model, dtype = stock.cond_stage_model, management.text_encoder_dtype(parts[0].build_device)
+        else:
+            stock, adjusted = building.build_vae(parts[0])
+            if stock is None:
+                return None
+            model, parts, dtype = stock.first_stage_model, (adjusted,), stock.vae_dtype
+    with torch.inference_mode():
+        return Built(stock, model, *adopt(model, parts, dtype))
 
 
 def _recipe(

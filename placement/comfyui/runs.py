@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -81,13 +81,12 @@ class Run:
         if self.open:
             self.open[1].watch(devices)
 
-    def read_ahead(self, most_bytes: int) -> None:
+    def read_ahead(self, most_bytes: Callable[[], int]) -> None:
         """Has the later stages' weights read into the file cache, until the open stage ends."""
         self.stop_reading_ahead()
-        if not self.open or most_bytes <= 0:
-            return
-        if extents := list(unread_after(self.open[0].node_id, self.upcoming, LEDGER.models)):
-            self.reading_ahead = ReadAhead(extents, most_bytes, self.read_in_stage)
+        extents = list(unread_after(self.open[0].node_id, self.upcoming, LEDGER.models)) if self.open else []
+        if extents and (size_bytes := most_bytes()) > 0:
+            self.reading_ahead = ReadAhead(extents, size_bytes, self.read_in_stage)
 
     def stop_reading_ahead(self) -> None:
         if self.reading_ahead:

@@ -12,7 +12,7 @@ from ..config import Keyword
 from ..devices.machine import CPU
 from .budget import STAGING_BYTES, Bound, Room, allowance
 from .cost import Traffic
-from .footprints import LayerFootprint, Working
+from .footprints import LayerFootprint, Places, Working
 from .homes import Homes, find_homes, offload_copy, spread
 from .peak import outsized_merges, peak_of
 from .streaming import Streaming, fastest, least_arena_bytes, traffic_of
@@ -55,6 +55,7 @@ class StagePlan:
     first_merges_bytes: int  # what that takes there
     streamed_bytes: int  # come to the compute device on every pass
     disk_bytes: int  # the part of those that comes from the file
+    needs_evictions: bool
     shortfalls: tuple[Shortfall, ...]
 
     @property
@@ -67,7 +68,10 @@ class StagePlan:
 
 
 def devices_of(layers: Sequence[LayerFootprint], compute: torch.device) -> set[torch.device]:
-    places = {layer.places for layer in layers}
+    return devices_among({id(layer.places): layer.places for layer in layers}.values(), compute)
+
+
+def devices_among(places: Iterable[Places], compute: torch.device) -> set[torch.device]:
     named = {place for each in places for place in (each.offload, each.onload, each.preparing)}
     return {compute, CPU} | {place for place in named if isinstance(place, torch.device)}
 
@@ -164,6 +168,7 @@ class _Attempt:
             self._first_merges_bytes,
             sum(layer.held_bytes for layer in streamed),
             on_disk,
+            any(size > self.rooms[device].spare_bytes for device, size in needed.items()),
             self._refusals() or self._overruns(needed),
         )
 

@@ -36,13 +36,18 @@ def allocate(size_bytes: int, pinnable: bool = False) -> torch.Tensor:
     """Uninitialised bytes, aligned to at least 64. Only whole pages can be locked, however few the bytes."""
     pages = _map(size_bytes) if size_bytes >= (1 if pinnable else _MIN_MAPPED_BYTES) else None
     if pages is None:
-        return torch.empty(size_bytes, dtype=torch.uint8, device=CPU)
+        return allocate_briefly(size_bytes)
     # Through a memoryview, so that the mapping cannot be closed under the tensor.
     buffer = torch.frombuffer(memoryview(pages), dtype=torch.uint8)
     if pinnable:
         pages.address = buffer.data_ptr()
         _BY_ADDRESS[pages.address] = pages
     return buffer
+
+
+def allocate_briefly(size_bytes: int) -> torch.Tensor:
+    """From the heap, which needs no fresh pages for one temporary after another."""
+    return torch.empty(size_bytes, dtype=torch.uint8, device=CPU)
 
 
 def pages_of(tensor: torch.Tensor) -> Pages | None:

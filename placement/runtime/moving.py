@@ -3,20 +3,24 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import ExitStack
-from itertools import groupby
+from itertools import groupby, zip_longest
 from typing import NamedTuple
 
 import torch
 
 from ..devices.machine import CPU
 from ..planning.budget import STAGING_BYTES
+from ..units import KIB
 from ..weights.source import Held, Source
+from .forms import Values
+from .host_memory import allocate
 from .layer import Layer
 from .pinning import Pinner
-from .slot import Slot, Values
+from .slot import Slot
 from .transfer import CudaLink, HostLink, Link, copy_to, shaped
 
 _MAX_BYTES_UNDER_WAY = STAGING_BYTES
+_MIN_HANDED_BYTES = 64 * KIB
 
 
 class Move(NamedTuple):
@@ -76,20 +80,28 @@ class Mover:
                 continue
             outdated = slot.take_merged_copy(device)
             sources, merged_form = slot.supply(for_compute=device == self._compute)
-            if link is None:
-                tensors = [copy_to(source, device) for source in sources]
-            else:
-                # An outdated copy's memory serves again, and stays page-locked.
-                buffers = outdated or [link.empty(each.size_bytes, bool(self._pinner)) for each in sources]
-                tensors = [shaped(buffer, source) for buffer, source in zip(buffers, sources, strict=True)]
-                copies += zip(sources, tensors, strict=True)
+            tensors = []
+            for source, buffer in zip_longest(sources, outdated):
+                if device == CPU:
+                    # An outdated copy's memory serves again, and stays page-locked.
+                    buffer = allocate(source.size_bytes, bool(self._pinner)) if buffer is None else buffer
+                    tensors.append(out := shaped(buffer, source))
+                    if _is_for_readers(source):
+                        copies.append((source, out))
+                    else:
+                        with torch.inference_mode():  # the buffer may be an inference tensor
+                            source.read_into(out.view(-1), 0)
+                elif link and (isinstance(source, Held) or _is_for_readers(source)):
+                    tensors.append(torch.empty(source.shape, dtype=source.dtype, device=device))
+                    copies.append((source, tensors[-1]))
+                else:
+                    tensors.append(copy_to(source, device))
             arriving[slot] = Values(tensors, merged_form)
 
         if link and copies:
-            if device == CPU:
-                copies = [each for each in copies if not _downloaded(*each)]
-            elif self._pinner:
-                self._pinner.pin_weights(source.tensor for source, _ in copies if isinstance(source, Held))
+            in_ram = [source.tensor for source, _ in copies if isinstance(source, Held)]
+            if in_ram and device != CPU and self._pinner:
+                self._pinner.pin_weights(in_ram)
             fill = link.fill(copies)
             yield sum(source.size_bytes for source, _ in copies)
             link.finish(fill)
@@ -109,10 +121,8 @@ class Mover:
         return self._links[device]
 
 
-def _downloaded(source: Source, out: torch.Tensor) -> bool:
-    """Copies from a GPU at once: a reader's thread would not wait for the work that made the values."""
-    if not isinstance(source, Held) or source.tensor.is_cpu:
-        return False
-    with torch.inference_mode():
-        out.copy_(source.tensor)
-    return True
+def _is_for_readers(source: Source) -> bool:
+    """Handing over a small read takes longer than making it. Nor would a reader wait for a GPU's work."""
+    return source.size_bytes >= _MIN_HANDED_BYTES and not (
+        isinstance(source, Held) and not source.tensor.is_cpu
+    )

@@ -16,7 +16,7 @@ from ..config import Limit
 from ..devices.machine import CPU
 from ..errors import StagehandError
 from ..planning import stage_plan
-from ..planning.footprints import LayerFootprint, Working
+from ..planning.footprints import LayerFootprint, Places, Working
 from ..planning.homes import offload_holders, spread
 from ..planning.stage_plan import StagePlan
 from ..planning.streaming import least_arena_bytes
@@ -48,6 +48,7 @@ class Residency:
         ledger: Ledger,
     ) -> None:
         self.layers = layers
+        self._components = list({id(layer.component): layer.component for layer in layers}.values())
         self.files = files
         self.limit = limit  # of its Loader
         self.device = self._configured_device = device  # where it computes, or last did
@@ -70,7 +71,7 @@ class Residency:
 
     @property
     def title(self) -> str:
-        return " + ".join(dict.fromkeys(layer.component.title for layer in self.layers))
+        return " + ".join(dict.fromkeys(each.title for each in self._components))
 
     @property
     def waited_s(self) -> float:
@@ -147,7 +148,7 @@ class Residency:
         self._binder.follow(plan)
         start = time.perf_counter()
         # Cards first: what they evict may land in RAM.
-        for each in sorted(plan.needed_bytes, key=lambda each: each == CPU):
+        for each in sorted(plan.needed_bytes, key=lambda each: each == CPU) if plan.needs_evictions else ():
             room = self._ledger.room(self, each, guest_bytes if each == device else 0)
             self._ledger.evict(each, plan.needed_bytes[each] - room.spare_bytes, keep=self)
         self._merge_outsized(plan)
@@ -270,7 +271,8 @@ class Residency:
         try:
             Mover(self.device, self._pinner(), lambda: not fill or surroundings.cancelled()).move(moves)
         finally:
-            surroundings.return_memory()
+            if any(move.now - move.wanted for move in moves):
+                surroundings.return_memory()
 
     def _merge_outsized(self, plan: StagePlan) -> None:
         first = {
@@ -313,20 +315,18 @@ class Residency:
         return self._ledger.room(self, device).spare_bytes - self.bytes_on(device)
 
     def _devices_for(self, compute: torch.device) -> set[torch.device]:
-        return self._memo(
-            ("devices", compute), lambda: stage_plan.devices_of(self._footprints(compute), compute)
-        )
+        return stage_plan.devices_among(self._places(compute).values(), compute)
+
+    def _places(self, compute: torch.device) -> dict[int, Places]:
+        """By component. When a node sends the model to another device, stages on the old one go along."""
+        return {id(each): each.places.moved(self._configured_device, compute) for each in self._components}
 
     def _footprints(self, compute: torch.device) -> list[LayerFootprint]:
-        def measure() -> list[LayerFootprint]:
-            # When a node sends the model to another device, stages that shared the old one go along.
-            components = {id(layer.component): layer.component for layer in self.layers}
-            places = {
-                key: each.places.moved(self._configured_device, compute) for key, each in components.items()
-            }
-            return [layer.footprint(places[id(layer.component)]) for layer in self.layers]
-
-        return self._memo(("footprints", compute), measure)
+        places = self._places(compute)
+        return self._memo(
+            ("footprints", compute),
+            lambda: [layer.footprint(places[id(layer.component)]) for layer in self.layers],
+        )
 
     def _pinner(self) -> Pinner | None:
         if self.device.type != "cuda":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -14,11 +14,11 @@ from ..devices.machine import CPU
 from ..weights.placeholder import Cell, Placeholder
 from ..weights.source import Held, Source, Unpacked, cast, uncast
 from ..weights.unpacking import unpack
-from .host_memory import Allocate, allocate, empty_like
+from .forms import Form, Values, bytes_of, form_of, leaves, sizes_of, written
+from .host_memory import Allocate, allocate, allocate_briefly, empty_like
 from .transfer import copy_to
 
 Merge = Callable[["Slot", torch.Tensor], torch.Tensor]
-Form = Callable[[Sequence[torch.Tensor]], torch.Tensor]  # makes a parameter or buffer of plain tensors
 
 
 @dataclass(frozen=True)
@@ -27,47 +27,12 @@ class Patch:
     merge: Callable[[Slot, torch.Tensor, bool], torch.Tensor]  # told whether it may overwrite the weight
 
 
-class Values(NamedTuple):
-    """A slot's plain tensors on some device."""
-
-    tensors: Sequence[torch.Tensor]
-    merged_form: Form | None = None  # if they have the patch in them already
-
-
 class _MergedCopy(NamedTuple):
     """Takes the place of an unpatched copy away from the compute device. The file is the backup."""
 
     device: torch.device
     values: Values
     made_for: Hashable  # the patch, and the compute device, on which the bits depend too
-
-
-def leaves(tensor: Any) -> list[Any]:
-    """The plain tensors inside a quantised one, or the tensor itself."""
-    if hasattr(tensor, "__tensor_flatten__"):
-        return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-    return [tensor]
-
-
-def _form_of(like: Any, is_parameter: bool, requires_grad: bool) -> Form:
-    """It keeps none of the tensor's memory."""
-    if not hasattr(like, "__tensor_flatten__"):
-        return partial(_plain, is_parameter, requires_grad)
-    names, context = like.__tensor_flatten__()
-    unflatten, layout = type(like).__tensor_unflatten__, (like.shape, like.stride())
-
-    def quantised(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        packed: torch.Tensor = unflatten(dict(zip(names, tensors, strict=True)), context, *layout)
-        packed._is_param = is_parameter  # Parameter() would copy the scales
-        return packed
-
-    return quantised
-
-
-def _plain(is_parameter: bool, requires_grad: bool, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    if not is_parameter:
-        return tensors[0]
-    return torch.nn.Parameter(tensors[0], requires_grad and torch.is_inference_mode_enabled())
 
 
 class Weight(Cell):
@@ -132,7 +97,7 @@ class Slot:
         self.on_change: Callable[[], None] = _nothing  # called when its copies or patches do
         self._ready_value: torch.Tensor | None = None
         self._built = built
-        self._assemble = _form_of(built, isinstance(built, torch.nn.Parameter), built.requires_grad)
+        self._assemble = form_of(built, isinstance(built, torch.nn.Parameter), built.requires_grad)
         self._channels_last = built.ndim == 4 and built.stride(1) == 1 < built.stride(3)
         self._bound: torch.Tensor | None = None
         self._make_resting()
@@ -224,7 +189,7 @@ class Slot:
     def settle(self, device: torch.device, values: Values) -> None:
         """Keeps values that have arrived. On the compute device the patch is merged into them."""
         if device == self.device and self.patch and not self.is_packed:
-            self.merged = self._patched(values)
+            self.merged = self._patched(values, allocate_briefly)
             self.copies.pop(device, None)
         else:
             self.copies[device] = list(values.tensors)
@@ -235,20 +200,20 @@ class Slot:
         if not (self.patch and self.can_wait_merged and self.copies) or self._merged_copy:
             return
         device, merged = self._nearest(), self._patched(None)
-        if _sizes(leaves(merged)) == _sizes(self.copies[device]):
-            self._keep_merged(merged, device, list(map(_bytes_of, self.copies.pop(device))))
+        if sizes_of(leaves(merged)) == sizes_of(self.copies[device]):
+            self._keep_merged(merged, device, list(map(bytes_of, self.copies.pop(device))))
 
     def download(self, device: torch.device, pinnable: bool) -> bool:
         """Copies what it has on a card to RAM, if RAM has nothing and the file need not be read for it."""
         merged = self.merged if device == self.device and self.can_wait_merged else None
         held = self.copies.get(device) or ([] if merged is None else leaves(merged))
-        if self.waiting_on(CPU) or sum(_sizes(held)) != self.held_bytes:
+        if self.waiting_on(CPU) or sum(sizes_of(held)) != self.held_bytes:
             return False
         if device in self.copies:
-            self.copies[CPU] = [_written(allocate(each.nbytes, pinnable), each) for each in held]
+            self.copies[CPU] = [written(allocate(each.nbytes, pinnable), each) for each in held]
             self._changed()
         elif merged is not None and not self._merged_copy:
-            self._keep_merged(merged, CPU, [allocate(size, pinnable) for size in _sizes(held)])
+            self._keep_merged(merged, CPU, [allocate(size, pinnable) for size in sizes_of(held)])
         return bool(self.waiting_on(CPU))
 
     def take_merged_copy(self, device: torch.device) -> list[torch.Tensor]:
@@ -257,7 +222,7 @@ class Slot:
             return []
         tensors, self._merged_copy = self._merged_copy.values.tensors, None
         self._changed()
-        return list(map(_bytes_of, tensors))
+        return list(map(bytes_of, tensors))
 
     def drop(self, device: torch.device) -> None:
         self.copies.pop(device, None)
@@ -354,8 +319,8 @@ class Slot:
 
     def _keep_merged(self, merged: torch.Tensor, device: torch.device, buffers: list[torch.Tensor]) -> None:
         assert self.patch is not None
-        tensors = [_written(*pair) for pair in zip(buffers, leaves(merged), strict=True)]
-        form = _form_of(merged, isinstance(merged, torch.nn.Parameter), requires_grad=False)
+        tensors = [written(*pair) for pair in zip(buffers, leaves(merged), strict=True)]
+        form = form_of(merged, isinstance(merged, torch.nn.Parameter), requires_grad=False)
         self._merged_copy = _MergedCopy(device, Values(tensors, form), (self.patch.token, self.device))
         self._changed()
 
@@ -399,16 +364,3 @@ class Slot:
 
 def _nothing() -> None:
     pass
-
-
-def _sizes(tensors: Sequence[torch.Tensor]) -> list[int]:
-    return [each.nbytes for each in tensors]
-
-
-def _written(buffer: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    with torch.inference_mode():  # the buffer may be an inference tensor
-        return buffer.view(values.dtype).view(values.shape).copy_(values.detach())
-
-
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(-1).view(torch.uint8)

@@ -8,8 +8,9 @@ import torch
 from ..planning.cost import MAX_LAYERS_AHEAD
 from ..weights.source import Source
 from .arena import Arena, aligned
+from .forms import Values
 from .order import LayerOrder
-from .slot import Slot, Values
+from .slot import Slot
 from .transfer import Fill, Link, shaped
 
 Fetched = dict[Slot, Values]

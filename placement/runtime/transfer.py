@@ -26,7 +26,8 @@ Copies = Sequence[tuple[Source, torch.Tensor]]
 
 
 def shaped(buffer: torch.Tensor, source: Source) -> torch.Tensor:
-    return buffer[: source.size_bytes].view(source.dtype).view(source.shape)
+    exact = buffer if len(buffer) == source.size_bytes else buffer[: source.size_bytes]
+    return exact.view(source.dtype).view(source.shape)
 
 
 def copy_to(source: Source, device: torch.device) -> torch.Tensor:
@@ -36,8 +37,8 @@ def copy_to(source: Source, device: torch.device) -> torch.Tensor:
         source.read_into(copy.view(-1), 0)
         return copy
     source = source.opened()
-    if isinstance(source, Held):
-        return source.tensor.to(device, copy=True, memory_format=torch.contiguous_format)
+    if isinstance(source, Held) or source.size_bytes <= PIECE_BYTES:
+        return source.read().to(device, copy=True, memory_format=torch.contiguous_format)
     copy = torch.empty(source.shape, dtype=source.dtype, device=device)
     flat, step = copy.view(-1), PIECE_BYTES // source.dtype.itemsize
     scratch = torch.empty(min(step, flat.numel()), dtype=source.dtype, device=CPU)
@@ -96,8 +97,8 @@ class HostLink:
     def __init__(self, readers: int = READERS) -> None:
         self._readers = _Readers(readers)
 
-    def empty(self, size_bytes: int, pinnable: bool = False) -> torch.Tensor:
-        return allocate(size_bytes, pinnable)
+    def empty(self, size_bytes: int) -> torch.Tensor:
+        return allocate(size_bytes)
 
     def fill(self, copies: Copies) -> Fill:
         return Fill(self._readers.submit(copies, _read))
@@ -139,7 +140,7 @@ class CudaLink:
         # Each free slot of the ring, with the end of the last copy out of it.
         self._slots: queue.SimpleQueue[tuple[torch.Tensor, Any]] | None = None
 
-    def empty(self, size_bytes: int, pinnable: bool = False) -> torch.Tensor:
+    def empty(self, size_bytes: int) -> torch.Tensor:
         return torch.empty(size_bytes, dtype=torch.uint8, device=self._card)
 
     def fence(self) -> Any:

@@ -33,6 +33,7 @@ _READERS = {
 _REMARKS = ("modelspec.", "ss_", "sd_merge", "format", "prompt", "workflow")
 _MAX_BLOB_BYTES = 64 * MIB
 _SLOW_HEADERS: Recent[Header] = Recent(64)
+_LAYOUTS: Recent[bytes] = Recent(64)
 _FAULTS: ContextVar[list[StagehandError]] = ContextVar("stagehand_read_faults")
 
 
@@ -115,6 +116,9 @@ class WeightFile:
         """Equal for files that differ only in their trained values and in what they say about themselves."""
         if self.unstreamable_bytes:
             return self.path, self.identity
+        return _LAYOUTS.get_or_make((self.path, self.identity), self._layout_digest)
+
+    def _layout_digest(self) -> bytes:
         metadata = (self.header.metadata or {}).items()
         digest = hashlib.sha256(
             repr(sorted(each for each in metadata if not each[0].startswith(_REMARKS))).encode()

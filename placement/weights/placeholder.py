@@ -7,6 +7,7 @@ built (see `deferring`), every other operation is put off too.
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -86,7 +87,7 @@ class Placeholder(torch.Tensor):
 
     def alias(self, like: torch.Tensor, *views: View, device: torch.device | None = None) -> Placeholder:
         # torch ties a view's version counter to its base, so both must be inference tensors or neither.
-        with torch.inference_mode(self.is_inference()):
+        with _in_mode_of(self):
             return Placeholder(self.cell, device or self.device, like, self.views + views)
 
     @classmethod
@@ -95,10 +96,16 @@ class Placeholder(torch.Tensor):
 
     def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         # Only Module.to calls with these three. Moving a whole model must not read all of it.
-        if len(args) == 3 and not kwargs and isinstance(args[2], bool) and args[1] in (None, self.dtype):
+        if len(args) == 3 and not kwargs and isinstance(args[2], bool):
             device = torch.device(self.device if args[0] is None else args[0])
-            return self if device == self.device else self.alias(self, device=device)
+            if args[1] in (None, self.dtype):
+                return self if device == self.device else self.alias(self, device=device)
+            if DEFERRING.get() and self.is_contiguous():  # as `_defer` would, in a tenth of the time
+                return Placeholder(Cell(cast(self.source, args[1])), device)
         return super().to(*args, **kwargs)
+
+    def detach(self) -> torch.Tensor:
+        return self.alias(self)  # spares each parameter and each state dict a trip through the dispatcher
 
     @property
     def data(self) -> torch.Tensor:
@@ -113,7 +120,7 @@ class Placeholder(torch.Tensor):
             new = Placeholder(self.cell.replaced_by(source), self.device, new)
         elif not isinstance(new, Placeholder):
             new = Placeholder(Cell(Held(new.detach())), new.device, new)
-        with torch.inference_mode(self.is_inference()):
+        with _in_mode_of(self):
             torch._C.TensorBase.data.__set__(self, Placeholder(new.cell, new.device, new))  # type: ignore[attr-defined]
         self.cell, self.views = new.cell, new.views
 
@@ -146,6 +153,15 @@ class Placeholder(torch.Tensor):
         return f"Placeholder({tuple(self.shape)}, {self.dtype}, {self.device})"
 
 
+def _in_mode_of(tensor: torch.Tensor) -> AbstractContextManager[object]:
+    is_inference = tensor.is_inference()
+    return (
+        nullcontext()
+        if is_inference == torch.is_inference_mode_enabled()
+        else torch.inference_mode(is_inference)
+    )
+
+
 def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     first = args[0] if args else None
     if func is aten._has_compatible_shallow_copy_type.default:
@@ -153,6 +169,9 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if isinstance(first, Placeholder):
         if func in (aten.detach.default, aten.alias.default):
             return first.alias(first)
+        if func is aten.copy_.default and DEFERRING.get() and _is_whole_copy(first, args[1]):
+            first.cell.write(cast(args[1].source, first.dtype))
+            return first
         if func is aten.is_pinned.default:
             return False
         if func is aten.empty_like.default and DEFERRING.get():
@@ -219,12 +238,8 @@ def _snapshot(arguments: Any) -> tuple[Any, list[Source]]:
 
 
 def _write(func: Any, target: Placeholder, args: Any, kwargs: dict[str, Any]) -> Placeholder:
-    if DEFERRING.get():
-        if torch.Tag.nondeterministic_seeded in func.tags:
-            return target  # random initialisation, which the file's values replace
-        if func is aten.copy_.default and _is_whole_copy(target, args[1]):
-            target.cell.write(cast(args[1].source, target.dtype))
-            return target
+    if DEFERRING.get() and torch.Tag.nondeterministic_seeded in func.tags:
+        return target  # random initialisation, which the file's values replace
 
     before, views = target.cell.source, target.views
     marked = tree_map(lambda each: Ellipsis if each is target else each, (args, kwargs))

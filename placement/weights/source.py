@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy
 import torch
 
 from .file import WeightFile
@@ -93,9 +94,11 @@ class Held(Source):
 
     def read_into(self, out: torch.Tensor, start: int) -> None:
         values = self.tensor.reshape(-1)[start : start + out.numel()]
-        if values.is_contiguous() and values.numel() > 1:  # torch copies bytes faster than narrow floats
-            out, values = out.view(torch.uint8), values.view(torch.uint8)
-        out.copy_(values)
+        if type(values) is torch.Tensor and values.is_cpu and values.stride() == (1,):
+            # torch is slower for narrow floats, and would start a team of threads for each reader.
+            numpy.copyto(out.view(torch.uint8).numpy(), values.view(torch.uint8).numpy())
+        else:
+            out.copy_(values)
 
 
 class Cast(Source):

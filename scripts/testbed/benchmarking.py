@@ -63,7 +63,8 @@ def print_machine(flags: Sequence[str] = FLAGS) -> None:
 
     ram_gib = psutil.virtual_memory().total / GIB
     version = importlib.import_module("comfyui_version").__version__
-    print(f"{_processor()}, {torch.get_num_threads()} threads, {ram_gib:.1f} GiB RAM, {platform.platform()}")
+    threads = torch.get_num_threads()
+    print(f"{processor_name()}, {threads} threads, {ram_gib:.1f} GiB RAM, {platform.platform()}")
     print(
         f"Python {platform.python_version()}, torch {torch.__version__}, ComfyUI {version} {' '.join(flags)}"
     )
@@ -83,7 +84,7 @@ def verdict(targets: Mapping[str, bool]) -> int:
     return 0 if all(targets.values()) else 1
 
 
-def _processor() -> str:
+def processor_name() -> str:
     with contextlib.suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():
             if line.startswith("model name"):

@@ -137,10 +137,10 @@ def write_lora(
     write_safetensors(path, in_dtype(shapes, dtype), seed, values=values)
 
 
-def _write_sd15_lora(path: Path) -> None:
+def write_sd15_lora(path: Path, full_size: bool = False) -> None:
     unet = {
         name.removesuffix(".weight"): shape
-        for name, shape in architectures.sd15_unet().items()
+        for name, shape in architectures.sd15_unet(full_size).items()
         if len(shape) > 1 and math.prod(shape[:2]) > 320 * 4  # linear layers and inner convolutions
     }
     text = _linear_layers(architectures.clip_l(), "self_attn")
@@ -168,7 +168,7 @@ _SMALL_MODELS: dict[str, tuple[str, Callable[[Path], None]]] = {
     CLIP_L: ("text_encoders", partial(write_clip_l, seed=8)),
     FLUX_VAE: ("vae", partial(write_flux_vae, seed=9)),
     WAN_VAE: ("vae", partial(write_wan_vae, seed=10)),
-    SD15_LORA: ("loras", _write_sd15_lora),
+    SD15_LORA: ("loras", write_sd15_lora),
     FLUX_LORA: ("loras", _write_flux_lora),
     WAN_LORA: ("loras", lambda path: write_wan_lora(path, architectures.wan(*_SMALL_WAN))),
     SD15_CONTROL: ("controlnet", partial(write_sd15_control, seed=11)),

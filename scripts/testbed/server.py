@@ -34,6 +34,7 @@ PACKS = {
     "comfyui-stagehand": ROOT,
     **{name: Path(__file__).with_name(name) for name in ("testbed_nodes", "faults")},
 }
+PROBE = {"card_probe": Path(__file__).with_name("card_probe")}  # a pack for servers on a card
 START_SECONDS = 300
 RUN_SECONDS = 600
 

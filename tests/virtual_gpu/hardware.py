@@ -56,6 +56,7 @@ class Machine:
         self.on_race: Callable[[str], object] | None = None
         self.pinned_bytes = 0
         self.peak_pinned_bytes = 0
+        self.checks_uploads = True  # by their content, which takes as long as the copy
         self.refuse_pinning = False
         self.pinning_limit_bytes = math.inf  # the driver's own
         self.pageable_upload_bytes = 0

@@ -100,7 +100,7 @@ def pinned_copy(tensor: torch.Tensor, device: object = None) -> torch.Tensor:
 def begin_transfer(timeline: Timeline, tensor: torch.Tensor, *, upload: bool) -> None:
     """Note an asynchronous copy out of or into a contiguous pinned tensor. The caller holds the lock."""
     span = _Span(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
-    checksum = span.checksum() if upload else None
+    checksum = span.checksum() if upload and machine.checks_uploads else None
     if not upload:
         # A stream may overwrite what its own earlier uploads read.
         _forget_transfers(span, only=timeline)

@@ -2,10 +2,13 @@
 
 import argparse
 import contextlib
+import ctypes
 import logging
 import runpy
 import sys
 from pathlib import Path
+
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -14,12 +17,21 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--comfyui", required=True, type=Path, help="the folder that holds main.py")
     parser.add_argument("--backwards", action="store_true", help="number the cards from the other end")
     parser.add_argument("--dynamic-vram", action="store_true")
+    parser.add_argument("--timed", action="store_true", help="spare a benchmark the cards' own costs")
     parser.add_argument("comfy_args", nargs="*")
     return parser.parse_args()
 
 
 def capacities_bytes(text: str) -> list[int]:
     return [int(mib) * 2**20 for mib in text.split(",")]
+
+
+def keep_freed_memory() -> None:
+    """As CUDA's allocator does. glibc would hand some kernels fresh pages and others not, by chance."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None:
+        mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(M_TOP_PAD, 128 * 2**20)  # more than a thread's heap, or empty ones are unmapped
+        mallopt(M_MMAP_THRESHOLD, 32 * 2**20)  # its largest
 
 
 def main() -> None:
@@ -38,6 +50,10 @@ def main() -> None:
     sys.path[0] = str(comfyui)
     machine = virtual_gpu.install(options.cards_mb, options.backwards)
     machine.on_race = lambda race: logging.error("STREAM RACE %s", race)
+
+    if options.timed:
+        machine.checks_uploads = False
+        keep_freed_memory()
 
     # The last --listen wins.
     sys.argv = [

@@ -1,0 +1,125 @@
+"""A run does no work that the last one has done. How long the rest takes is the benchmark's business."""
+
+import os
+
+import pytest
+import torch
+
+from comfyui_stagehand.placement.comfyui import twins
+from comfyui_stagehand.placement.comfyui.analysis import reuse
+from comfyui_stagehand.placement.runtime.moving import Mover
+from comfyui_stagehand.placement.tracing.tracer import Tracer
+from comfyui_stagehand.placement.units import MIB
+from comfyui_stagehand.placement.weights.file import WeightFile
+from harness import Refused
+from jobs import RESIDENT, STOCK, Job, add_loader
+from plans import plan
+from testbed import architectures, models
+from testbed.graphs import Graph
+from testbed.random_weights import write_safetensors
+
+
+@pytest.fixture
+def calls_of(monkeypatch):
+    def watch(owner, name):
+        calls, real = [], getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, **kwargs: calls.append(args) or real(*args, **kwargs))
+        return calls
+
+    return watch
+
+
+def with_output(graph, value):
+    """The harness's own output node differs in every run."""
+    graph.add("TestbedDigest", value=value)
+    return graph
+
+
+def test_an_automatic_model_that_fits_does_not_move_for_a_new_seed_or_prompt(comfy, calls_of):
+    def run(seed, text):
+        job = Job("sd15", None).with_lora()
+        return comfy.digest(*job.picture(seed=seed, conditioning=job.conditioning(text)))
+
+    moves = calls_of(Mover, "move")
+    first = run(1, "a fox")
+    assert len(moves) == 3
+    assert len({first, run(2, "a fox"), run(2, "a hen")}) == 3 and len(moves) == 3
+
+
+@pytest.mark.cpu_only
+def test_a_new_prompt_does_not_encode_the_other_one_again(comfy, calls_of):
+    from comfy.sd1_clip import SDClipModel
+
+    def encode(positive, negative):
+        graph = Graph()
+        clip = add_loader(graph, [models.CLIP_L])[1]
+        node = graph.add("StagehandTextEncode", clip=clip, positive=positive, negative=negative)
+        return graph, node[0], node[1]
+
+    expected = comfy.reference(*encode("a hen", "blurry"))
+    comfy.run(*encode("a fox", "blurry"))
+    passes = calls_of(SDClipModel, "forward")
+    assert comfy.digest(*encode("a hen", "blurry")) == expected and len(passes) == 1
+    assert comfy.digest(*encode("a hen", "dark")) != expected and len(passes) == 2
+
+
+@pytest.mark.cpu_only
+def test_a_graph_is_planned_again_only_if_more_than_its_seed_or_a_file_has_changed(comfy, calls_of):
+    def run(**sampling):
+        comfy.run(with_output(*Job("wan", None, "own.safetensors").latent(**sampling)))
+        return len(analyses)
+
+    models.write_wan(path := comfy.scratch("diffusion_models", "own.safetensors"), 128, 256, 2)
+    analyses = calls_of(reuse, "analyze")
+    assert [run(seed=1), run(seed=1), run(seed=2), run(seed=2, steps=3)] == [1, 1, 1, 2]
+    models.write_wan(path, 128, 256, 1)
+    assert run(seed=1) == 3
+
+
+def test_a_known_graph_is_refused_once_its_memory_has_gone_and_runs_when_it_is_back(comfy, card):
+    def job(seed):
+        return with_output(*Job("wan", RESIDENT, models.WAN_MEDIUM).latent(seed=seed))
+
+    comfy.run(job(1))
+    comfy._forget_models()
+    capacity, card.capacity = card.capacity, card.used + 100 * MIB
+    with pytest.raises(Refused, match="needs at least"):
+        comfy.run(job(2))
+    card.capacity = capacity
+    comfy.run(job(2))
+
+
+@pytest.mark.cpu_only
+def test_a_finetune_is_planned_with_the_first_models_twin_and_draws_its_own_picture(comfy, calls_of):
+    layout = models.in_dtype(architectures.wan(128, 384, 1), torch.bfloat16)
+    for seed, name in enumerate(("a.safetensors", "b.safetensors")):
+        write_safetensors(comfy.scratch("diffusion_models", name), layout, seed, {"modelspec.title": name})
+    expected = comfy.reference(*Job("wan", STOCK, "b.safetensors").latent())
+    first = comfy.digest(*Job("wan", None, "a.safetensors").latent())
+    builds, traces = calls_of(twins, "_build_twin"), calls_of(Tracer, "run")
+    assert comfy.digest(*Job("wan", None, "b.safetensors").latent()) == expected != first
+    assert builds == traces == []
+    os.remove(comfy.scratch("diffusion_models", "a.safetensors"))
+    (component,) = plan(*Job("wan", None, "b.safetensors").latent())["components"]
+    assert component["title"] == "b.safetensors" and len(builds) == 1
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"metadata": {"config": "{}"}},
+        {"values": {"settings": b"xyz"}},
+        {"shapes_and_dtypes": {"weight": ((4, 2), torch.float16), "settings": ((3,), torch.uint8)}},
+        {"shapes_and_dtypes": {"weight": ((2, 4), torch.bfloat16), "settings": ((3,), torch.uint8)}},
+    ],
+    ids=["metadata", "blob", "shape", "dtype"],
+)
+def test_files_that_a_loader_can_tell_apart_have_different_layouts(tmp_path, change):
+    def layout(**changes):
+        tensors = {"weight": ((2, 4), torch.float16), "settings": ((3,), torch.uint8)}
+        arguments = {"shapes_and_dtypes": tensors, "values": {"settings": b"abc"}, **changes}
+        write_safetensors(path := tmp_path / "model.safetensors", **arguments)
+        return WeightFile(str(path), path.name).layout
+
+    assert layout() == layout(seed=1) != layout(**change)
