@@ -88,7 +88,7 @@ def test_bands_have_their_streamed_weights_read_ahead(comfy, card, monkeypatch, 
 
     monkeypatch.setattr(Stream, "acquire", spy)
     assert psnr(comfy.run(*job), expected) > 90 and last(comfy)["way"] == "banded"
-    assert len(ahead) > 30 and sum(ahead) > 0.9 * len(ahead)
+    assert len(ahead) > 30 and sum(ahead) > 0.8 * len(ahead)  # the end of a loop of bands is not foreseen
 
 
 @pytest.mark.cpu_only

@@ -16,7 +16,7 @@ from .footprints import LayerFootprint, Places, Working
 from .homes import Homes, find_homes, offload_copy, spread
 from .peak import outsized_merges, peak_of
 from .streaming import Streaming, fastest, least_arena_bytes, traffic_of
-from .visits import Visit, operations_of, visits_of
+from .visits import MAX_OPEN_VISITS, Visit, operations_of, visits_of
 
 _PLENTY = Room(1 << 60, 1 << 60, 1 << 60, 1 << 60)
 
@@ -50,7 +50,7 @@ class StagePlan:
     peak_bytes: Mapping[torch.device, int]  # with optional copies, and the move to offload
     traffic: Traffic
     cast_buffer_bytes: int
-    keeps_values: bool  # a layer's, from one call of a visit to the next
+    open_visits: int  # how many layers may keep their values between calls
     merged_first: frozenset[str]  # layers whose patches are merged before the compute device is filled
     first_merges_bytes: int  # what that takes there
     streamed_bytes: int  # come to the compute device on every pass
@@ -163,7 +163,7 @@ class _Attempt:
             dict((weights + busy) | self._after_offload()),
             traffic_of(layers, self.working, self._visits, homes, compute, arena),
             self._cast_buffer_bytes,
-            self._keeps_values(homes, arena),
+            MAX_OPEN_VISITS if self._keeps_values(homes, arena) else 1,
             self._merged_first,
             self._first_merges_bytes,
             sum(layer.held_bytes for layer in streamed),
@@ -257,7 +257,7 @@ class _Attempt:
         return find_homes(self.layers, self.compute, self.ram, left, order, stop_at_first_miss)
 
     def _keeps_values(self, homes: Homes, arena: int) -> bool:
-        """That is given up along with reading ahead."""
+        """Whether layers that take turns keep theirs, which is given up along with reading ahead."""
         return arena >= self._least_streaming.arena_bytes or arena >= self._borrowed_bytes(homes)
 
     def _borrowed_bytes(self, homes: Homes) -> int:

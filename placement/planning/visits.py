@@ -28,7 +28,9 @@ class Visit:
     beside: set[str] = field(default_factory=set)  # the layers that are called between its calls
 
 
-def visits_of(calls: Iterable[Call], layers: Container[str]) -> list[Visit]:
+def visits_of(
+    calls: Iterable[Call], layers: Container[str], open_visits: int = MAX_OPEN_VISITS
+) -> list[Visit]:
     """The visits to those layers, in the order in which they begin."""
     visits: list[Visit] = []
     recent: dict[str, Visit] = {}
@@ -45,7 +47,7 @@ def visits_of(calls: Iterable[Call], layers: Container[str]) -> list[Visit]:
                 visit = Visit(call.layer, done, done + call.operations)
                 visits.append(visit)
             recent[call.layer] = visit
-            if len(recent) > MAX_OPEN_VISITS:
+            if len(recent) > open_visits:
                 del recent[next(iter(recent))]
         done += call.operations + call.operations_after
     return visits

@@ -37,7 +37,7 @@ class Binder:
         self.stopwatch = Stopwatch()
         self._stream: Stream | None = None
         self._cast_buffer: CastBuffer | None = None
-        self._cast_buffer_bytes, self._keeps_values = 0, False
+        self._cast_buffer_bytes = 0
         self._layers = layers
         self._open_stream = open_stream
         self._opened = False
@@ -49,9 +49,11 @@ class Binder:
         self.unbind_all()
 
     def follow(self, plan: StagePlan) -> None:
-        self._cast_buffer_bytes, self._keeps_values = plan.cast_buffer_bytes, plan.keeps_values
+        self._cast_buffer_bytes = plan.cast_buffer_bytes
+        self._order.open_visits = plan.open_visits
         if calls := plan.working.calls:
-            self._order.expect(visits_of(calls, {layer.name for layer in self._layers if layer.borrows}))
+            borrowers = {layer.name for layer in self._layers if layer.borrows}
+            self._order.expect(visits_of(calls, borrowers, plan.open_visits))
 
     def buffer_bytes(self, device: torch.device) -> int:
         arena = self._stream.size_bytes if self._stream and self._stream.device == device else 0
@@ -153,7 +155,7 @@ class Binder:
         self._depth[layer] = max(0, self._depth.get(layer, 0) - 1)
         if not self._depth[layer]:
             self.unbind(layer)
-            if not (self._keeps_values and self._order.will_repeat(layer.name)):
+            if not (layer in self._visiting and self._order.will_repeat(layer.name)):
                 self._end_visit(layer)
 
     def _end_visit(self, layer: Layer) -> None:

@@ -11,6 +11,7 @@ class LayerOrder:
     """What followed each layer last time. Until it has run, what was expected to."""
 
     def __init__(self, names: Iterable[str]) -> None:
+        self.open_visits = MAX_OPEN_VISITS  # the most that go on side by side
         self.expect([Visit(name, 0, 0) for name in names])
 
     def expect(self, visits: Sequence[Visit]) -> None:
@@ -28,7 +29,7 @@ class LayerOrder:
             if self._last is not None:
                 self._next[self._last] = name
             self._last = name
-        if len(self._open) > MAX_OPEN_VISITS:
+        while len(self._open) > self.open_visits:
             oldest = next(iter(self._open))
             self._calls[oldest] = self._open.pop(oldest)
 
