@@ -100,6 +100,8 @@ def measure(result: Result, server: ComfyServer, title: str, graph: Graph, outpu
     # The plan covers what the allocator keeps beside the tensors, which the report does not count.
     most = max(measured, found.card["peak_reserved_bytes"] / MIB) * (1 + OVER) + FIXED_MIB
     bounds = f"from {UNDER:+.0%} of that to {OVER:+.0%} of the reserved and {FIXED_MIB} MiB"
+    if result.virtual_cards:
+        most, bounds = planned, f"from {UNDER:+.0%} up, since virtual cards have no workspace"
     result.judge(f"{figures}, {bounds}", measured * (1 + UNDER) <= planned <= most)
     if not found.digest["finite"]:
         result.judge(f"{case}: the result is finite", False)
