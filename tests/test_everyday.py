@@ -11,7 +11,7 @@ from comfyui_stagehand.placement.runtime.moving import Mover
 from comfyui_stagehand.placement.tracing.tracer import Tracer
 from comfyui_stagehand.placement.units import MIB
 from comfyui_stagehand.placement.weights.file import WeightFile
-from harness import Refused
+from harness import Failed, Refused, call
 from jobs import RESIDENT, STOCK, Job, add_loader
 from plans import plan
 from testbed import architectures, models
@@ -61,6 +61,14 @@ def test_a_new_prompt_does_not_encode_the_other_one_again(comfy, calls_of):
     passes = calls_of(SDClipModel, "forward")
     assert comfy.digest(*encode("a hen", "blurry")) == expected and len(passes) == 1
     assert comfy.digest(*encode("a hen", "dark")) != expected and len(passes) == 2
+
+
+@pytest.mark.cpu_only
+def test_a_checkpoint_without_a_text_encoder_gets_stocks_message(comfy):
+    graph = Graph()
+    clip = call(graph, graph.add("TestbedLatent", shape="1"), lambda latent: None)
+    with pytest.raises(Failed, match="clip input is invalid"):
+        comfy.run(graph, graph.add("StagehandTextEncode", clip=clip, positive="a fox"))
 
 
 @pytest.mark.cpu_only
