@@ -7,6 +7,7 @@ import torch
 
 from comfyui_stagehand.placement.comfyui import twins
 from comfyui_stagehand.placement.comfyui.analysis import reuse
+from comfyui_stagehand.placement.devices import host
 from comfyui_stagehand.placement.runtime.moving import Mover
 from comfyui_stagehand.placement.tracing.tracer import Tracer
 from comfyui_stagehand.placement.units import MIB
@@ -72,7 +73,12 @@ def test_a_checkpoint_without_a_text_encoder_gets_stocks_message(comfy):
 
 
 @pytest.mark.cpu_only
-def test_a_graph_is_planned_again_only_if_more_than_its_seed_or_a_file_has_changed(comfy, calls_of):
+def test_a_graph_is_planned_again_only_if_more_than_its_seed_or_a_file_has_changed(
+    comfy, calls_of, monkeypatch
+):
+    ram = host.survey()
+    monkeypatch.setattr(host, "survey", lambda: ram)  # other programs come and go
+
     def run(**sampling):
         comfy.run(with_output(*Job("wan", None, "own.safetensors").latent(**sampling)))
         return len(analyses)
