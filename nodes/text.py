@@ -62,4 +62,4 @@ class TextEncode(io.ComfyNode):
         texts = [positive, negative] if output_is_used(_NEGATIVE_OUTPUT) else [positive]
         with stage("encode", getattr(clip, "patcher", None)):
             results = encoded(clip, executing_node_id(), texts, encode)
-        return io.NodeOutput(*[*results, None][:2])
+        return io.NodeOutput(results[0], results[1] if len(texts) > 1 else None)

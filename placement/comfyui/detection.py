@@ -92,13 +92,11 @@ def clip_type_for(name: str, encoders: Sequence[ModelFile], model_config: Any) -
         if name not in CLIP_TYPES:
             raise StagehandError(f"clip_type is {name!r}. Use auto or one of {', '.join(CLIP_TYPES)}.")
         return CLIP_TYPES[name]
-    if model_config is not None and len(encoders) != 2:
-        return _named_after(model_config)
-    kinds = [_text_encoder_kind(each.weights) or "" for each in encoders]
-    if len(kinds) == 2 and "JINA_CLIP_2" in kinds:
+    if len(encoders) == 2 and any(_text_encoder_kind(each.weights) == "JINA_CLIP_2" for each in encoders):
         return comfy.sd.CLIPType.NEWBIE  # whose diffusion model is a plain Lumina2 to ComfyUI
     if model_config is not None:
         return _named_after(model_config)
+    kinds = [_text_encoder_kind(each.weights) or "" for each in encoders]
     if kinds == ["T5_XXL"] and "spiece_model" in encoders[0].weights.header.entries:
         return comfy.sd.CLIPType.WAN
     # ComfyUI settles these by the files alone, unless the type says otherwise.

@@ -83,7 +83,6 @@ class Run:
 
     def read_ahead(self, most_bytes: Callable[[], int]) -> None:
         """Has the later stages' weights read into the file cache, until the open stage ends."""
-        self.stop_reading_ahead()
         extents = list(unread_after(self.open[0].node_id, self.upcoming, LEDGER.models)) if self.open else []
         if extents and (size_bytes := most_bytes()) > 0:
             self.reading_ahead = ReadAhead(extents, size_bytes, self.read_in_stage)

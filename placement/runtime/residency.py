@@ -147,10 +147,11 @@ class Residency:
         self._compute_on(device)
         self._binder.follow(plan)
         start = time.perf_counter()
-        # Cards first: what they evict may land in RAM.
-        for each in sorted(plan.needed_bytes, key=lambda each: each == CPU) if plan.needs_evictions else ():
-            room = self._ledger.room(self, each, guest_bytes if each == device else 0)
-            self._ledger.evict(each, plan.needed_bytes[each] - room.spare_bytes, keep=self)
+        if plan.needs_evictions:
+            # Cards first: what they evict may land in RAM.
+            for each in sorted(plan.needed_bytes, key=lambda each: each == CPU):
+                room = self._ledger.room(self, each, guest_bytes if each == device else 0)
+                self._ledger.evict(each, plan.needed_bytes[each] - room.spare_bytes, keep=self)
         self._merge_outsized(plan)
         self._move(plan.holders)
         self._prepare_streamed()
@@ -337,10 +338,10 @@ class Residency:
         pinner = self._pinner()
 
         def is_missing(slot: Slot) -> bool:
+            if slot.merged is not None or self.device in slot.copies:
+                return False
             # Other makers' GPUs are only touched from the compute thread, so only file reads run ahead.
-            devices = slot.devices()
-            is_ahead = pinner or all(each.type == "cuda" for each in devices)
-            return not (slot.merged is not None or self.device in slot.copies) and bool(is_ahead)
+            return self.device.type == "cuda" or all(each.type == "cuda" for each in slot.devices())
 
         missing = {
             layer.name: list(filter(is_missing, layer.slots)) for layer in self.layers if layer.borrows
