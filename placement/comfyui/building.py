@@ -165,7 +165,10 @@ def _vae(settings: Settings) -> Any:
     )
     if vae.first_stage_model is None or (file.config.part is Part.AUDIO_VAE and not _is_audio(vae)):
         return None
-    vae.first_stage_model.to(vae.vae_dtype)  # under dynamic VRAM it has taken the file's dtypes
+    model = vae.first_stage_model
+    tensors = (*model.parameters(), *model.buffers())
+    if any(each.is_floating_point() and each.dtype != vae.vae_dtype for each in tensors):
+        model.to(vae.vae_dtype)  # under dynamic VRAM it has taken the file's dtypes
     return vae
 
 

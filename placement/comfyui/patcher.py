@@ -55,6 +55,7 @@ class StagedPatcher(ModelPatcher):
     """Placeholders are the residency's business. The model's few real tensors are handled as stock does."""
 
     _elsewhere: torch.device | None = None  # where a node has sent this clone
+    _is_loaded = False
 
     @classmethod
     def replacing(cls, stock: ModelPatcher, residencies: tuple[Residency, ...]) -> StagedPatcher:
@@ -98,9 +99,10 @@ class StagedPatcher(ModelPatcher):
         self, device_to: torch.device, extra_memory: float = 0, *args: Any, **kwargs: Any
     ) -> int:
         before = self.loaded_size()
+        # A ControlNet reloads everything mid-step, with no word of the working memory.
         sampling = self.residency.running and getattr(self.model, "current_patcher", None) is self
-        if sampling and self.model.current_weight_patches_uuid == self.patches_uuid:
-            return 0  # a ControlNet reloading everything mid-step, with no word of the working memory
+        if self._is_loaded or (sampling and self.model.current_weight_patches_uuid == self.patches_uuid):
+            return 0
         with self.use_ejected(skip_and_inject_on_exit_only=True):
             self.unpatch_model(unpatch_weights=False)
             self.patch_model(load_weights=False)
@@ -154,6 +156,15 @@ class StagedPatcher(ModelPatcher):
             yield
         finally:
             self.residency.end_run()
+
+    @contextmanager
+    def loaded(self) -> Iterator[None]:
+        """Ignores requests to load the model, for stock code that makes one after the pack has."""
+        self._is_loaded = True
+        try:
+            yield
+        finally:
+            self._is_loaded = False
 
     def patch_weight_to_device(self, key: str, *args: Any, **kwargs: Any) -> Any:
         """A managed weight is patched whenever it is read, and must not be patched again."""

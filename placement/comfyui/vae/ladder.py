@@ -114,12 +114,14 @@ class StagedVAE(comfy.sd.VAE):
 
     @contextmanager
     def _announced(self, work: VaePass) -> Iterator[Pass | None]:
-        def describe() -> Pass:
+        def is_unchanged() -> bool:
             twin = twin_of(self.recipe)
-            unchanged = (
-                twin and not self.patcher.object_patches and is_as_built(self.first_stage_model, twin.model)
-            )
-            footprint = VaeFootprint(self.recipe, self.device, replace(work, is_as_built=bool(unchanged)))
+            if twin is None or self.patcher.object_patches:
+                return False
+            return is_as_built(self.first_stage_model, twin.model)
+
+        def describe() -> Pass:
+            footprint = VaeFootprint(self.recipe, self.device, replace(work, is_as_built=is_unchanged))
             return Pass(footprint.demand(), has_last_resort=work.may_cut and not footprint.can_cut)
 
         with announced(self.patcher.residency, self.device, describe) as current, self.patcher.running():
@@ -153,7 +155,8 @@ class StagedVAE(comfy.sd.VAE):
                 raise MemoryError
             RUNS.current().ran_out(Way.TILED)
 
-        return stock(watching_fallback(self, before_stocks_tiles))
+        with self.patcher.loaded():
+            return stock(watching_fallback(self, before_stocks_tiles))
 
     def _step_down(self, current: Pass) -> None:
         residency, device, failed = self.patcher.residency, self.device, current.working

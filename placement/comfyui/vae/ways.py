@@ -1,7 +1,7 @@
 """The ways to decode a latent or encode pictures or sound, best first, with the memory that each takes."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -51,7 +51,7 @@ class VaePass:
     tile: StockTile | None = None  # if the workflow asks for ComfyUI's tiles
     may_cut: bool = True  # False for `tiling=never`
     is_own: bool = True  # from a Stagehand Loader
-    is_as_built: bool = True
+    is_as_built: Callable[[], bool] = lambda: True  # asked only when bands are wanted, since it is slow
 
 
 @dataclass(frozen=True)
@@ -179,7 +179,9 @@ class VaeFootprint:
 
     def _in_bands(self, result: tuple[int, ...]) -> Iterator[Working]:
         key, on_cpu = (self._work.decoding, self._item), self._device == CPU
-        if not self._work.is_as_built or not (banding := studied(_BANDINGS, self._recipe, key, self._record)):
+        if not self._work.is_as_built():
+            return
+        if not (banding := studied(_BANDINGS, self._recipe, key, self._record)):
             return
         height = banding.schedule.height
         heights = list(dict.fromkeys(-(-height // count) for count in _BAND_COUNTS))
