@@ -38,7 +38,8 @@ def run(result: Result, scratch: Path) -> None:
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     logging.disable(logging.WARNING)  # ComfyUI's, about nodes whose packages a bundle leaves out
     # By name, since collecting the other files would import packages that only they need.
-    arguments = [str(ROOT / "tests" / "test_real_card.py"), "--machine=cpu", "-m", "gpu", "--tb=short"]
+    path = ROOT / "tests" / "comfyui" / "session" / "test_real_card.py"
+    arguments = [str(path), "--machine=cpu", "-m", "gpu", "--tb=short"]
     arguments += [f"--basetemp={scratch / 'pytest'}", "-p", "no:cacheprovider"]
     status = pytest.main([*arguments, *["--rehearse"] * result.virtual_cards], [Recorder(result)])
     if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
