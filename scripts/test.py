@@ -2,6 +2,7 @@
 
 ComfyUI picks its device once a process, so the suite runs twice side by side: on the CPU and on virtual GPUs.
 `--machine cpu` or `--machine gpu` runs one. COMFYUI_PATH names a ComfyUI to use in place of the pinned one.
+`--pure` runs only the tests that need no ComfyUI, without importing it.
 """
 
 import os
@@ -16,6 +17,7 @@ from testbed.comfyui import CACHE, ROOT
 
 TESTS = ROOT / "tests"
 MACHINES = ("cpu", "gpu")
+ONE_PROCESS = ("--machine", "--pure", "-h", "--help", "--version")
 NOTHING_COLLECTED = 5
 
 
@@ -85,7 +87,7 @@ def run_side_by_side(arguments: list[str]) -> int:
 
 def main(arguments: list[str]) -> int:
     environment.prepare()
-    if any(argument.split("=")[0] in ("--machine", "-h", "--help", "--version") for argument in arguments):
+    if any(argument.split("=")[0] in ONE_PROCESS for argument in arguments):
         return subprocess.run(pytest_command(arguments)).returncode
     return run_side_by_side(arguments)
 

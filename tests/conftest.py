@@ -1,4 +1,4 @@
-"""Starts a real ComfyUI in this process, on the CPU or on two virtual GPUs."""
+"""Starts a real ComfyUI in this process, on the CPU or on two virtual GPUs, or none with --pure."""
 
 import atexit
 import contextlib
@@ -23,10 +23,13 @@ CARD_BYTES = [16 << 30, 8 << 30]
 MODELS_DIR = comfyui.CACHE / "test-models"
 CARDS = pytest.StashKey()
 COMFY = pytest.StashKey()
+TESTS = Path(__file__).resolve().parent
+PURE_FOLDERS = ("bands", "devices", "language", "planning", "runtime", "weights")
 
 
 def pytest_addoption(parser):
     parser.addoption("--machine", choices=["cpu", "gpu"], default="cpu", help="ComfyUI's device")
+    parser.addoption("--pure", action="store_true", help="only the folders that need no ComfyUI, without it")
     parser.addoption("--thorough", action="store_true", help="also run tests outside their main pass")
     parser.addoption("--dynamic-vram", action="store_true", help="set that switch of newer ComfyUI versions")
     parser.addoption("--rehearse", action="store_true", help="run the tests marked gpu on virtual cards")
@@ -35,10 +38,19 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.option.help:
         return
+    config.stash[CARDS] = None
+    if not config.option.pure:
+        start_comfyui(config)
+    elif config.option.machine == "cpu":
+        comfyui.import_from_pack("cli")  # gives the pack its name
+    else:
+        raise pytest.UsageError("--pure runs on the CPU alone.")
+
+
+def start_comfyui(config):
     base_dir = Path(tempfile.mkdtemp(prefix="stagehand-tests-"))
     atexit.register(shutil.rmtree, base_dir, ignore_errors=True)
     flags = ["--cpu"]
-    config.stash[CARDS] = None
     if config.option.machine == "gpu":
         if torch.version.cuda is None:
             pytest.exit("Virtual GPUs need a CUDA build of torch.", pytest.ExitCode.NO_TESTS_COLLECTED)
@@ -54,13 +66,36 @@ def pytest_configure(config):
 
 
 def pytest_report_header(config):
+    if config.option.pure:
+        return "no ComfyUI"
     import comfyui_version
 
     return f"ComfyUI {comfyui_version.__version__}, --machine {config.option.machine}"
 
 
+def is_pure(path):
+    return any(path.resolve().is_relative_to(TESTS / folder) for folder in PURE_FOLDERS)
+
+
+def pytest_ignore_collect(collection_path, config):
+    return True if config.option.pure and not is_pure(collection_path) and collection_path != TESTS else None
+
+
+def pytest_sessionfinish(session):
+    if session.config.option.pure and (imported := {"comfy", "folder_paths"} & sys.modules.keys()):
+        pytest.exit(f"The pure tests imported {', '.join(sorted(imported))}.", pytest.ExitCode.TESTS_FAILED)
+
+
 def pytest_collection_modifyitems(config, items):
     """Each pass drops what belongs to the other, so that a skip always means something is missing."""
+    for item in items:
+        if is_pure(item.path):
+            if "models_dir" in item.fixturenames:  # and so `comfy` and `studio`
+                raise pytest.UsageError(f"{item.nodeid} needs ComfyUI, so it belongs in another folder.")
+            if "cards" not in item.fixturenames:
+                item.add_marker(pytest.mark.cpu_only)
+        if item.get_closest_marker("cpu_only") and "machine" in item.fixturenames:
+            raise pytest.UsageError(f"{item.nodeid} would run in no pass: it is cpu_only and takes machine.")
 
     def belongs(item):
         mainly = item.get_closest_marker("mainly")

@@ -2,19 +2,11 @@
 
 import copy
 import json
-from pathlib import Path
 
 from comfyui_stagehand.placement.comfyui.analysis.analyzer import analyze
 from comfyui_stagehand.placement.comfyui.runs import RUNS
 from comfyui_stagehand.placement.devices import machine_json
-
-
-def described(name, host=None, /, **card):
-    """A file from machines/, with changes to its host and its first card."""
-    machine = json.loads((Path(__file__).parent / "machines" / f"{name}.json").read_text())
-    machine["host"].update(host or {})
-    machine["gpus"][0].update(card)
-    return machine
+from machine_files import described  # noqa: F401 (most tests of plans want it too)
 
 
 def plan(graph, *outputs, machine=None):

@@ -7,16 +7,13 @@ from types import ModuleType, SimpleNamespace
 import pytest
 import torch
 
+from cgroup_trees import V2, enter_container, in_v1, v1, v2
 from comfyui_stagehand.placement.devices import cards as inventory
 from comfyui_stagehand.placement.devices import cgroups, host, machine_json
 from comfyui_stagehand.placement.devices.machine import CPU, Host, Machine
 from comfyui_stagehand.placement.errors import StagehandError
 from comfyui_stagehand.placement.units import GIB
-from jobs import RAM, Job
-from plans import codes, described, plan
-from testbed import models
-
-pytestmark = pytest.mark.cpu_only
+from machine_files import described
 
 HOST = Host(64 * GIB, 40 * GIB)
 MAIN = torch.device("cuda:0")
@@ -172,40 +169,6 @@ def test_under_cpu_every_card_is_hidden(monkeypatch):
     assert [card["device"] for card in survey(CPU)] == [None]
 
 
-V2 = {"proc/self/cgroup": "0::/pod/box\n", "proc/self/mountinfo": "1 0 0:1 / /cg rw - cgroup2 none rw\n"}
-V1_MOUNT = "1 0 0:1 {} /my\\040cg rw - cgroup none rw,memory\n2 0 0:2 / /cpu rw - cgroup none rw,cpu\n"
-
-
-def v2(folder, limit, used=0, cache=0):
-    stat = f"anon 5\ninactive_file {cache * GIB // 2}\nactive_file {cache * GIB // 2}\n"
-    files = {"max": limit if limit == "max" else int(limit * GIB), "current": int(used * GIB), "stat": stat}
-    return {f"{folder}/memory.{name}": f"{text}" for name, text in files.items()}
-
-
-def v1(folder, limit, used, cache=0, above=1 << 33):
-    stat = f"total_inactive_file {cache * GIB}\nhierarchical_memory_limit {above * GIB}\n"
-    files = {"limit_in_bytes": limit * GIB, "usage_in_bytes": used * GIB, "stat": stat}
-    return {f"{folder}/memory.{name}": f"{text}" for name, text in files.items()}
-
-
-def in_v1(mounted):
-    return {
-        "proc/self/cgroup": "5:cpu:/x\n4:memory:/pod/box\n",
-        "proc/self/mountinfo": V1_MOUNT.format(mounted),
-    }
-
-
-@pytest.fixture
-def container(tmp_path, monkeypatch):
-    def enter(files):
-        for name, text in files.items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(text)
-        monkeypatch.setattr(cgroups, "ROOT", tmp_path)
-
-    return enter
-
-
 @pytest.mark.parametrize(
     ("files", "limit", "free"),
     [
@@ -218,8 +181,8 @@ def container(tmp_path, monkeypatch):
     ],
     ids=["v2", "v2_ancestor", "v2_busy_neighbour", "v2_namespace", "v1", "v1_hidden_ancestor"],
 )
-def test_p1_the_tightest_cgroup_counts_with_its_cache_as_free(container, files, limit, free):
-    container(files)
+def test_p1_the_tightest_cgroup_counts_with_its_cache_as_free(monkeypatch, tmp_path, files, limit, free):
+    enter_container(monkeypatch, tmp_path, files)
     assert cgroups.quota() == cgroups.Quota(limit * GIB, free * GIB)
 
 
@@ -232,16 +195,9 @@ def test_p1_the_tightest_cgroup_counts_with_its_cache_as_free(container, files, 
         in_v1("/") | v1("my cg", 1 << 33, 1),
     ],
 )
-def test_no_cgroup_limit_leaves_the_hosts_figures(container, files):
-    container(files)
+def test_no_cgroup_limit_leaves_the_hosts_figures(monkeypatch, tmp_path, files):
+    enter_container(monkeypatch, tmp_path, files)
     assert host.survey().cgroup_limit_bytes is None
-
-
-def test_p1_a_run_is_planned_for_the_container_and_not_its_host(comfy, container):
-    job = Job("wan", RAM, models.WAN_MEDIUM).latent()
-    assert plan(*job)["valid"]
-    container(V2 | v2("cg/pod/box", 0.25))
-    assert codes(plan(*job)["blockers"]) == ["host_ram"]
 
 
 @pytest.mark.parametrize("name", ["24gb-and-12gb", "container-8gb", "laptop-12gb-shared", "one-24gb"])
@@ -255,7 +211,7 @@ def test_a_machine_file_opens_whole(name):
 
 
 @pytest.mark.parametrize(
-    ("machine", "field"),
+    ("saved", "field"),
     [
         ([], "machine must"),
         (described("one-24gb", {"total_mb": None}), "machine.host.total_mb"),
@@ -266,6 +222,6 @@ def test_a_machine_file_opens_whole(name):
         (described("24gb-and-12gb", device="cuda:1"), "occurs twice"),
     ],
 )
-def test_a_bad_machine_names_its_field(machine, field):
+def test_a_bad_machine_names_its_field(saved, field):
     with pytest.raises(StagehandError, match=field):
-        machine_json.from_json(machine)
+        machine_json.from_json(saved)

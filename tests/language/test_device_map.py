@@ -1,9 +1,6 @@
 """Device maps for Transformers models, and the command that gives them."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -16,11 +13,8 @@ from comfyui_stagehand.placement.language.device_map import plan_device_map
 from comfyui_stagehand.placement.policy import Policy
 from comfyui_stagehand.placement.units import GIB, MIB
 from comfyui_stagehand.placement.weights.file import WeightFile
-from plans import described
-from testbed.comfyui import ROOT
+from machine_files import described
 from testbed.random_weights import write_sparse
-
-pytestmark = pytest.mark.cpu_only
 
 SMALL, LARGE = (card["uuid"] for card in described("24gb-and-12gb")["gpus"])
 NO_GPU = {"gpus": [], "host": {"total_mb": 8192}}
@@ -115,7 +109,7 @@ def test_overrides_lock_modules_with_the_weights_tied_to_them(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("policy", "machine", "code", "words"),
+    ("policy", "computer", "code", "words"),
     [
         ({"overrides": "head=main"}, None, "unknown_role", "lm_head"),
         ({"overrides": "model.layers.1.mlp=main"}, None, "unknown_role", "model.layers.0"),
@@ -132,10 +126,10 @@ def test_overrides_lock_modules_with_the_weights_tied_to_them(tmp_path):
         ({"require_all": True, "overrides": "model=second\nlm_head=second"}, None, "require_all", "every"),
     ],
 )
-def test_the_blockers_are_a_plans(tmp_path, policy, machine, code, words):
-    found = mapped(llama(tmp_path, 20), machine, **policy)
+def test_the_blockers_are_a_plans(tmp_path, policy, computer, code, words):
+    found = mapped(llama(tmp_path, 20), computer, **policy)
     assert [each.code for each in found.blockers] == [code] and words in found.blockers[0].message
-    assert (found.valid, found.status) == (False, "restart-required" if machine else "blocked")
+    assert (found.valid, found.status) == (False, "restart-required" if computer else "blocked")
 
 
 def test_gptq_is_blocked_in_auto_and_sized_packed_in_single(tmp_path):
@@ -183,17 +177,3 @@ def test_the_command_prints_the_map_and_exits_by_its_validity(tmp_path, capsys):
     assert main([*command, "--override", "lm_head"]) == 2 and "name=device" in capsys.readouterr().err
     machine.write_text("{")
     assert main(command) == 2 and "cannot be read as JSON" in capsys.readouterr().err
-
-
-def test_the_installed_command_needs_no_comfyui(gpt2, tmp_path):
-    install = ["install", "--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--target", tmp_path]
-    subprocess.run([sys.executable, "-m", "pip", *install, ROOT], check=True)
-    options = ["--primary-device", "cpu", "--allow-cpu", "--cpu-memory-mb", "500", "--json"]
-    done = subprocess.run(
-        [next(tmp_path.glob("bin/stagehand*")), "device-map", gpt2, *options],
-        env={**os.environ, "PYTHONPATH": str(tmp_path)},
-        cwd=tmp_path,
-        capture_output=True,
-        check=True,
-    )
-    assert json.loads(done.stdout)["device_map"] == {"": "cpu"}

@@ -26,8 +26,6 @@ from comfyui_stagehand.placement.planning.run_plan import plan_run
 from comfyui_stagehand.placement.planning.stage_plan import plan_stage
 from comfyui_stagehand.placement.units import GIB, MIB
 
-pytestmark = pytest.mark.cpu_only
-
 CPU, CARD, OTHER = (torch.device(name) for name in ("cpu", "cuda:0", "cuda:1"))
 PLACES = [CPU, CARD, OTHER, Keyword.DISK, Keyword.AUTO, Keyword.AUTO]
 

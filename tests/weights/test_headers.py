@@ -17,7 +17,6 @@ from comfyui_stagehand.placement.weights.header import BadHeader
 from comfyui_stagehand.placement.weights.safetensors_header import read_header
 from testbed.gguf_files import PACKED_TYPES, write_gguf
 
-pytestmark = pytest.mark.cpu_only
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int64, torch.uint8]

@@ -11,8 +11,6 @@ from comfyui_stagehand.placement.weights.deferring import deferring, placeholder
 from comfyui_stagehand.placement.weights.file import WeightFile
 from comfyui_stagehand.placement.weights.placeholder import Placeholder
 
-pytestmark = pytest.mark.cpu_only
-
 VALUES = torch.arange(24.0).reshape(4, 6) / 7
 
 

@@ -1,10 +1,10 @@
 """What the plan says of a machine, and that the run keeps to it."""
 
 import gc
-import logging
 
 import pytest
 
+from cgroup_trees import V2, enter_container, v2
 from comfyui_stagehand.placement.comfyui.memory import LEDGER
 from comfyui_stagehand.placement.units import GIB, MIB
 from comfyui_stagehand.placement.weights.file import WeightFile
@@ -215,31 +215,9 @@ def test_a_graph_without_stagehand_nodes_is_not_analyzed(comfy, monkeypatch):
     assert graphs == []
 
 
-@pytest.mark.parametrize("staged_nodes", [True, False], ids=["staged", "stock"])
-def test_the_report_has_each_stages_peaks_reads_and_times(comfy, cards, staged_nodes, caplog):
-    caplog.set_level(logging.INFO, "comfyui_stagehand")
-    graph, sampler, decode = medium(DISK, staged_nodes=staged_nodes).picture(steps=3)
-    comfy.run(graph, decode)
-    sampling, decoding = report(comfy)["stages"]
-    assert [(each["node_id"], each["kind"]) for each in (sampling, decoding)] == [
-        (sampler.id, "sample"),
-        (decode.id, "decode"),
-    ]
-    device = cards.cards[0].uuid if cards else "cpu"
-    assert sampling["planned_mb"].keys() == sampling["measured_mb"].keys() == {device, "cpu"}
-    assert 50 < sampling["measured_mb"][device] < 280
-    assert 3 * 280 < sampling["read_mb"] < 3.5 * 280  # the stream reads ahead into a step that never comes
-    assert 0 < sampling["waited_s"] <= sampling["seconds"] and not decoding["tiled"]
-    assert "planned  measured" in caplog.text.split(f"peak memory of run {comfy.prompt_id}")[1]
-
-
 @pytest.mark.cpu_only
-def test_the_report_shows_an_overrun_and_a_stage_that_stopped(comfy):
-    def take_memory_and_fail():
-        ballast = b"x" * (400 * MIB)
-        raise ValueError(len(ballast))
-
-    with pytest.raises(Failed):
-        comfy.run(*Job("wan", RAM, limit={"ram_gb": 0.25}).each_step(take_memory_and_fail).latent())
-    (sampling,) = report(comfy)["stages"]
-    assert not sampling["finished"] and sampling["overrun_mb"]["cpu"] > 100
+def test_p1_a_run_is_planned_for_the_container_and_not_its_host(comfy, monkeypatch, tmp_path):
+    job = medium(RAM).latent()
+    assert plan(*job)["valid"]
+    enter_container(monkeypatch, tmp_path, V2 | v2("cg/pod/box", 0.25))
+    assert codes(plan(*job)["blockers"]) == ["host_ram"]

@@ -74,41 +74,6 @@ def test_advanced_sampler_hands_over_between_two_models(comfy):
     same_as_stock(comfy, build, DISK)
 
 
-@pytest.mark.cpu_only
-@pytest.mark.parametrize(
-    ("staged", "stock"),
-    [
-        ("StagehandSampler", "KSampler"),
-        ("StagehandSamplerAdvanced", "KSamplerAdvanced"),
-        ("StagehandSamplerCustomAdvanced", "SamplerCustomAdvanced"),
-        ("StagehandVAEDecode", "VAEDecode"),
-        ("StagehandVAEEncode", "VAEEncode"),
-        ("StagehandVAEDecodeAudio", "VAEDecodeAudio"),
-    ],
-)
-def test_a_staged_node_has_its_stock_nodes_inputs_and_outputs(staged, stock):
-    def described(node_id):
-        node, inputs = nodes.NODE_CLASS_MAPPINGS[node_id], []
-        for name, (kind, *rest) in node.INPUT_TYPES()["required"].items():
-            options = rest[0] if rest else {}
-            limits = [options.get(key) for key in ("default", "min", "max", "step", "control_after_generate")]
-            inputs.append((name, options.get("options", kind), limits))
-        return inputs, list(node.RETURN_TYPES)
-
-    assert described(staged) == described(stock)
-
-
-@pytest.mark.cpu_only
-def test_every_input_and_output_has_a_tooltip():
-    schemas = [
-        node.GET_SCHEMA() for name, node in nodes.NODE_CLASS_MAPPINGS.items() if name.startswith("Stagehand")
-    ]
-    assert len(schemas) == 14
-    for schema in schemas:
-        assert schema.description and schema.category == "Stagehand"
-        assert all(socket.tooltip for socket in (*schema.inputs, *schema.outputs)), schema.node_id
-
-
 @pytest.mark.parametrize("settings", PLACEMENTS.values(), ids=PLACEMENTS)
 @pytest.mark.parametrize("lora", [False, True], ids=["alone", "over_a_lora"])
 @pytest.mark.mainly("gpu")

@@ -3,28 +3,12 @@
 import pytest
 import torch
 
-from comfyui_stagehand.placement.runtime.cast_buffer import CastBuffer
-from comfyui_stagehand.placement.units import KIB, MIB
+from comfyui_stagehand.placement.units import MIB
 from jobs import DISK, RAM, RESIDENT, STOCK, Job, add_loader, bytes_read, held_bytes, staged_models
 from plans import described, plan, stage
 from testbed import architectures, models
 from testbed.graphs import Graph
 from testbed.random_weights import write_sparse
-
-
-@pytest.mark.cpu_only
-def test_a_layer_inside_another_and_one_too_large_get_memory_of_their_own():
-    buffer = CastBuffer(4 * KIB)
-    take = buffer.lend("outer")
-    first, second, too_large = take(100), take(100), take(4 * KIB)
-    inner = buffer.lend("inner")(100)
-    buffer.release("inner")
-    late = buffer.lend("late")(100)
-    for number, each in enumerate(taken := (first, second, too_large, inner, late)):
-        each.fill_(number)
-    assert [each.unique().tolist() for each in taken] == [[0], [1], [2], [3], [4]]
-    buffer.release("outer")
-    assert buffer.lend("next")(100).data_ptr() == first.data_ptr()
 
 
 @pytest.mark.cpu_only

@@ -1,16 +1,13 @@
 """How weights first get to their device, and what is read before it is needed."""
 
 import os
-import sys
 import threading
 
 import pytest
-import torch
 
 from comfyui_stagehand.placement.runtime import read_ahead, transfer
 from comfyui_stagehand.placement.runtime.read_ahead import ReadAhead
 from comfyui_stagehand.placement.units import GIB, MIB
-from comfyui_stagehand.placement.weights import reading
 from comfyui_stagehand.placement.weights.file import WeightFile
 from jobs import DISK, RAM, RESIDENT, STOCK, Job, add_loader, vram
 from plans import report, stage
@@ -37,18 +34,6 @@ def test_a_first_load_is_read_by_several_threads_and_never_blocks_on_a_copy(
         cards.blocking_upload_bytes = 0
     assert comfy.digest(*Job("wan", settings, models.WAN_MEDIUM).latent()) == expected and met.is_set()
     assert not cards or cards.blocking_upload_bytes < 2 * MIB  # the latent and the prompts
-
-
-def test_waiting_on_a_card_is_timed_by_its_events(comfy, machine, monkeypatch):
-    pairs, elapsed_time = [], torch.cuda.Event.elapsed_time
-    monkeypatch.setattr(
-        torch.cuda.Event, "elapsed_time", lambda start, end: pairs.append(elapsed_time(start, end)) or 1e6
-    )
-    comfy.run(*Job("wan", RAM).latent())
-    assert len(pairs) > 40 and stage(report(comfy), "sample")["waited_s"] // 1000 == len(pairs)
-    pairs.clear()
-    comfy.run(*Job("wan", RESIDENT).latent())
-    assert len(pairs) <= 2  # one layer, which is cast for each step
 
 
 @pytest.fixture
@@ -104,18 +89,3 @@ def test_of_a_checkpoint_only_the_later_models_are_read_ahead(comfy, read_early)
     assert read_early == {
         models.SD15: pytest.approx(stage(report(comfy), "sample")["read_mb"] * MIB, rel=0.01)
     }
-
-
-@pytest.mark.cpu_only
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not say what is cached")
-def test_reading_ahead_fills_the_cache_and_a_missing_file_is_left_to_its_stage(comfy):
-    (path := comfy.scratch("vae", "bytes.bin")).write_bytes(os.urandom(9 * MIB))
-    with path.open("rb") as stream:
-        os.fsync(stream.fileno())
-        os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        ahead = ReadAhead([(str(path), 0, 9 * MIB), (f"{path}.gone", 0, MIB)], GIB, set())
-        ahead._thread.join()
-        try:
-            assert all(reading._is_cached(stream.fileno(), start * MIB, MIB) for start in range(9))
-        except OSError:
-            pytest.skip("this file system does not say what is cached")

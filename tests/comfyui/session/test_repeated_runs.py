@@ -11,7 +11,6 @@ from comfyui_stagehand.placement.devices import host
 from comfyui_stagehand.placement.runtime.moving import Mover
 from comfyui_stagehand.placement.tracing.tracer import Tracer
 from comfyui_stagehand.placement.units import MIB
-from comfyui_stagehand.placement.weights.file import WeightFile
 from harness import Failed, Refused, call
 from jobs import RESIDENT, STOCK, Job, add_loader
 from plans import plan
@@ -116,24 +115,3 @@ def test_a_finetune_is_planned_with_the_first_models_twin_and_draws_its_own_pict
     os.remove(comfy.scratch("diffusion_models", "a.safetensors"))
     (component,) = plan(*Job("wan", None, "b.safetensors").latent())["components"]
     assert component["title"] == "b.safetensors" and len(builds) == 1
-
-
-@pytest.mark.cpu_only
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"metadata": {"config": "{}"}},
-        {"values": {"settings": b"xyz"}},
-        {"shapes_and_dtypes": {"weight": ((4, 2), torch.float16), "settings": ((3,), torch.uint8)}},
-        {"shapes_and_dtypes": {"weight": ((2, 4), torch.bfloat16), "settings": ((3,), torch.uint8)}},
-    ],
-    ids=["metadata", "blob", "shape", "dtype"],
-)
-def test_files_that_a_loader_can_tell_apart_have_different_layouts(tmp_path, change):
-    def layout(**changes):
-        tensors = {"weight": ((2, 4), torch.float16), "settings": ((3,), torch.uint8)}
-        arguments = {"shapes_and_dtypes": tensors, "values": {"settings": b"abc"}, **changes}
-        write_safetensors(path := tmp_path / "model.safetensors", **arguments)
-        return WeightFile(str(path), path.name).layout
-
-    assert layout() == layout(seed=1) != layout(**change)

@@ -1,68 +1,13 @@
 """The stream runs ahead in the layers' real order, in bounded memory, with every wait that CUDA needs."""
 
-import random
-
 import pytest
 import torch
 
-from comfyui_stagehand.placement.planning.visits import Call, visits_of
-from comfyui_stagehand.placement.runtime.arena import Arena
-from comfyui_stagehand.placement.runtime.order import LayerOrder
 from comfyui_stagehand.placement.runtime.stream import Stream
 from comfyui_stagehand.placement.runtime.transfer import CudaLink
 from comfyui_stagehand.placement.units import MIB
-from jobs import DISK, Job, bytes_read, staged_models
+from jobs import DISK, Job, bytes_read, held_bytes, staged_models
 from testbed import models
-
-
-def order_after(ran, expected="", defined="abcdef"):
-    order = LayerOrder(defined)
-    if expected:
-        order.expect(visits_of(map(Call, expected), defined))
-    for name in ran:
-        order.ran(name)
-    return order
-
-
-@pytest.mark.cpu_only
-@pytest.mark.parametrize(
-    ("expected", "ran", "following"),
-    [
-        ("", "b", "cdef"),
-        ("badcef", "b", "adcef"),
-        ("badcef", "bdcefb", "dcef"),  # what ran corrects what was expected
-        ("", "abcdefab", "cdefa"),  # it wraps into the next step
-        ("abcbcbcdef", "abcbc", "def"),  # chunks do not make a loop of it
-        ("", "abcbcbcdefa", "bcdef"),
-    ],
-)
-def test_the_order_that_is_expected(expected, ran, following):
-    assert "".join(order_after(ran, expected).after_last()) == following
-
-
-@pytest.mark.cpu_only
-def test_a_repeat_is_expected_from_the_trace_or_from_the_last_pass():
-    def repeats(ran, expected=""):
-        return order_after(ran, expected).will_repeat(ran[-1])
-
-    assert [repeats("abcbcb"[:count], "abcbcbcdef") for count in range(1, 7)] == [0, 1, 1, 1, 1, 0]
-    assert [repeats(ran) for ran in ("ab", "abb", "abbcdefab", "abbcdefabb")] == [0, 1, 1, 0]
-
-
-@pytest.mark.cpu_only
-def test_arena_ranges_never_overlap():
-    rng, arena, taken, granted = random.Random(0), Arena(64 * 512), {}, 0
-    for _ in range(3000):
-        size = 512 * rng.randint(1, 30)
-        if (start := arena.take(size)) is None:
-            assert taken, "an empty arena has room for anything up to its size"
-            arena.give_back(victim := rng.choice(list(taken)))
-            del taken[victim]
-        else:
-            assert start + size <= arena.size_bytes
-            assert all(start + size <= a or b <= start for a, b in taken.items())
-            taken[start], granted = start + size, granted + 1
-    assert granted > 1000
 
 
 @pytest.fixture
@@ -119,3 +64,18 @@ def test_the_checker_catches_each_missing_wait(comfy, machine, monkeypatch, plan
     comfy.run(*Job("wan", DISK).latent(seed=2))
     assert machine.races
     machine.races.clear()
+
+
+def test_ten_times_the_layers_hold_no_more(comfy, monkeypatch):
+    monkeypatch.setattr("comfyui_stagehand.placement.planning.streaming._MIN_ARENA_BYTES", 2 * MIB)
+    peaks = []
+    for blocks in (3, 30):
+        models.write_wan(
+            comfy.scratch("diffusion_models", name := f"{blocks}.safetensors"), 128, 2048, blocks
+        )
+        job, seen = Job("wan", DISK, name), []
+        comfy.run(
+            *job.each_step(lambda seen=seen, name=name: seen.append(sum(held_bytes(name).values()))).latent()
+        )
+        peaks.append(max(seen))
+    assert 2 * MIB <= peaks[0] <= peaks[1] < peaks[0] * 1.1  # norms stay resident
