@@ -83,7 +83,7 @@ def test_what_a_tape_cannot_stand_for_is_refused(function):
 
 
 @pytest.mark.parametrize("sizes", [(128, 128), (37, 91), (21, 45, 80)])
-def test_v2_tiles_shrink_one_cut_at_a_time_and_their_weights_add_up(sizes):
+def test_tiles_shrink_one_cut_at_a_time_and_their_weights_add_up(sizes):
     grids = list(tiles.grids(sizes, lambda sides: torch.Size(sides).numel()))
     for larger, smaller in pairwise(grids):
         ((before, after),) = [pair for pair in zip(larger, smaller, strict=True) if pair[0] != pair[1]]

@@ -91,7 +91,7 @@ def survey(main=MAIN):
     return machine_json.to_json(Machine(inventory.survey(main, HOST), HOST, main))["gpus"]
 
 
-def test_d3_cards_are_listed_by_uuid_without_a_context(monkeypatch):
+def test_cards_are_listed_by_uuid_without_a_context(monkeypatch):
     backend = Backend(monkeypatch, "cuda", seen("bb", 24), seen("aa", 12))
     driver(
         monkeypatch,
@@ -115,7 +115,7 @@ def test_this_process_is_not_foreign_under_its_number_outside_a_container(monkey
 
 
 @pytest.mark.parametrize("missing", ["library", "driver"])
-def test_d3_without_nvml_only_a_card_in_use_is_asked(monkeypatch, missing):
+def test_without_nvml_only_a_card_in_use_is_asked(monkeypatch, missing):
     backend = Backend(monkeypatch, "cuda", seen("aa", 24), seen("bb", 12))
     driver(monkeypatch)
     library = sys.modules["pynvml"]
@@ -134,14 +134,14 @@ def test_d3_without_nvml_only_a_card_in_use_is_asked(monkeypatch, missing):
     [{"gib": (80, 70), "mig": [1, 1]}, {"gib": (80, 70)}, {}],
     ids=["mig", "whole_board", "no_memory_query"],
 )
-def test_d5_a_wrong_or_failing_query_gives_torchs_figure_as_an_estimate(monkeypatch, reported):
+def test_a_wrong_or_failing_query_gives_torchs_figure_as_an_estimate(monkeypatch, reported):
     Backend(monkeypatch, "cuda", seen("aa", 10))
     driver(monkeypatch, {"uuid": "GPU-aa", **reported})
     (card,) = survey()
     assert (card["total_mb"], card["free_mb"], card["estimated"]) == (10240, 3072, True)
 
 
-def test_d5_intel_arc_has_no_query_for_free_memory(monkeypatch):
+def test_intel_arc_has_no_query_for_free_memory(monkeypatch):
     Backend(monkeypatch, "xpu", seen("", 16, name="Arc A770"), answers=False)
     driver(monkeypatch)
     (card,) = survey(torch.device("xpu:0"))
@@ -157,7 +157,7 @@ def test_amd_cards_without_uuids_get_stable_ones_of_their_own(monkeypatch):
     assert first["compute_capability"] is None
 
 
-def test_p2_apple_and_integrated_gpus_have_the_hosts_memory(monkeypatch):
+def test_apple_and_integrated_gpus_have_the_hosts_memory(monkeypatch):
     Backend(monkeypatch, "cuda", seen("aa", 64, is_integrated=1))
     driver(monkeypatch)
     for (card,) in (survey(torch.device("mps")), survey()):
@@ -181,7 +181,7 @@ def test_under_cpu_every_card_is_hidden(monkeypatch):
     ],
     ids=["v2", "v2_ancestor", "v2_busy_neighbour", "v2_namespace", "v1", "v1_hidden_ancestor"],
 )
-def test_p1_the_tightest_cgroup_counts_with_its_cache_as_free(monkeypatch, tmp_path, files, limit, free):
+def test_the_tightest_cgroup_counts_with_its_cache_as_free(monkeypatch, tmp_path, files, limit, free):
     enter_container(monkeypatch, tmp_path, files)
     assert cgroups.quota() == cgroups.Quota(limit * GIB, free * GIB)
 

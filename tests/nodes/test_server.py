@@ -87,7 +87,7 @@ def test_each_mode_holds_on_each_card_what_the_plan_says(server, machine):
         assert run_as_planned(server, policy) == (one_card, placed)
 
 
-def test_d2_renumbered_cards_keep_their_models(server, machine, request, tmp_path, models_dir):
+def test_a_uuid_picks_the_same_card_after_renumbering(server, machine, request, tmp_path, models_dir):
     cards = server.get("/stagehand/devices")["gpus"]
     policy = {"overrides": f"vae={cards[0]['uuid'].removeprefix('GPU-')}"}
     expected = run_as_planned(server, policy)

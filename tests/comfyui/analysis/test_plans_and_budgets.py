@@ -64,14 +64,14 @@ def test_a_hidden_card_needs_a_restart(comfy):
 
 
 @pytest.mark.cpu_only
-def test_p2_unified_memory_is_planned_as_one_pool_with_one_copy(comfy):
+def test_unified_memory_is_planned_as_one_pool_with_one_copy(comfy):
     machine = described("one-24gb", **APPLE)
     sampling = stage(plan(*medium(vram("cpu cpu cuda cuda")).latent(), machine=machine), "sample")
     ((pool, parts),) = sampling["parts_mb"].items()
     assert pool == machine["gpus"][0]["uuid"] and sum(parts["weights"].values()) == pytest.approx(281, abs=1)
 
 
-def test_p2_unified_memory_holds_one_copy(comfy, machine, monkeypatch):
+def test_unified_memory_holds_one_copy(comfy, machine, monkeypatch):
     machine.cards[0].capacity, machine.cards[0].integrated = 4 * GIB, True
     monkeypatch.setitem(vars(LEDGER.surroundings), "ram", machine.cards[0].device)
     seen = []
@@ -81,7 +81,7 @@ def test_p2_unified_memory_holds_one_copy(comfy, machine, monkeypatch):
 
 
 @pytest.mark.cpu_only
-def test_p3_frames_count_against_ram_before_sampling(comfy):
+def test_output_frames_count_against_ram_before_sampling(comfy):
     def video(frames, ram_gb):
         job = Job("wan", DISK, limit={"ram_gb": ram_gb})
         return job.picture(latent=workflows.add_empty_latent(job.graph, 2560, 1440, frames))
@@ -97,7 +97,7 @@ def test_p3_frames_count_against_ram_before_sampling(comfy):
     assert not staged_models()
 
 
-def test_p3_a_failed_decode_is_queued_again_without_sampling(comfy):
+def test_a_failed_decode_is_queued_again_without_sampling(comfy):
     steps, faults = [], iter([ValueError])
 
     def fail_once(*_):
@@ -118,7 +118,7 @@ def test_p3_a_failed_decode_is_queued_again_without_sampling(comfy):
 
 
 @pytest.mark.parametrize(("bound", "staged_nodes"), [("reserve", False), ("limit", True)])
-def test_p4_every_run_stays_in_budget(comfy, machine, bound, staged_nodes):
+def test_every_run_stays_in_budget(comfy, machine, bound, staged_nodes):
     gc.collect()
     card, budget = machine.cards[0], 300 * MIB
     if bound == "reserve":
@@ -140,7 +140,7 @@ def test_p4_every_run_stays_in_budget(comfy, machine, bound, staged_nodes):
     ("file", "dtypes"),
     [(models.WAN_FP8_SCALED, "auto auto auto auto"), (models.WAN, "float8_e4m3fn auto auto auto")],
 )
-def test_p5_fp8_on_an_apple_gpu_is_refused_up_front(comfy, file, dtypes):
+def test_fp8_on_an_apple_gpu_is_refused_up_front(comfy, file, dtypes):
     found = plan(
         *Job("wan", vram("cpu cpu cuda cuda", dtypes), file).latent(), machine=described("one-24gb", **APPLE)
     )
@@ -216,7 +216,7 @@ def test_a_graph_without_stagehand_nodes_is_not_analyzed(comfy, monkeypatch):
 
 
 @pytest.mark.cpu_only
-def test_p1_a_run_is_planned_for_the_container_and_not_its_host(comfy, monkeypatch, tmp_path):
+def test_a_run_is_planned_for_the_container_and_not_its_host(comfy, monkeypatch, tmp_path):
     job = medium(RAM).latent()
     assert plan(*job)["valid"]
     enter_container(monkeypatch, tmp_path, V2 | v2("cg/pod/box", 0.25))

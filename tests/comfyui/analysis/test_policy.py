@@ -275,7 +275,7 @@ def test_a_policy_or_override_that_has_no_effect_says_so(comfy):
         (None, vram("cpu cpu cuda:1 cuda:1")),
     ],
 )
-def test_d4_a_hidden_card_needs_a_restart(comfy, policy, settings):
+def test_naming_a_hidden_card_asks_for_a_restart_with_the_flag(comfy, policy, settings):
     found = wan(policy, settings, two_cards(device=None))
     assert found["status"] == "restart-required"
     assert (
@@ -284,7 +284,7 @@ def test_d4_a_hidden_card_needs_a_restart(comfy, policy, settings):
     )
 
 
-def test_d4_auto_says_that_a_hidden_card_is_idle(comfy):
+def test_auto_says_that_a_hidden_card_is_idle(comfy):
     found = wan({}, machine=two_cards(device=None))
     assert set(placed(found).values()) == {SMALL} and codes(found["warnings"]) == ["hidden_device"]
     assert "--cuda-device all" in found["warnings"][0]["message"]

@@ -50,7 +50,7 @@ def rearranged(rng, settings, devices):
 @pytest.mark.parametrize(
     "seed", [pytest.param(seed, marks=pytest.mark.mainly("cpu" if seed % 2 else "gpu")) for seed in range(24)]
 )
-def test_s4_every_combination_runs_or_is_refused_up_front(comfy, cards, seed):
+def test_every_combination_runs_or_is_refused_up_front(comfy, cards, seed):
     rng = random.Random(seed)
     devices = [*DEVICE_NAMES, *(card.uuid for card in cards.cards)] if cards else list(DEVICE_NAMES)
     settings = draw(rng, devices)
@@ -75,7 +75,7 @@ def test_s4_every_combination_runs_or_is_refused_up_front(comfy, cards, seed):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.mainly("cpu")
-def test_s4_text_encoders_take_any_combination_too(comfy, seed):
+def test_text_encoders_take_any_combination_too(comfy, seed):
     rng = random.Random(100 + seed)
     while impossible(settings := draw(rng, DEVICE_NAMES)):
         pass
@@ -138,9 +138,7 @@ def test_fp8_halves_what_is_held(comfy, models_dir):
         ("auto auto auto auto", None, (1, 0, 0), (1, 0, 0)),
     ],
 )
-def test_s5_each_device_holds_what_the_plan_says(
-    comfy, machine, models_dir, devices, limit, during, afterwards
-):
+def test_each_device_holds_what_the_plan_says(comfy, machine, models_dir, devices, limit, during, afterwards):
     model_bytes = models.model_path(models_dir, models.WAN_MEDIUM).stat().st_size
     idle = [card.used for card in machine.cards]
     places = [torch.device(name) for name in ("cuda:0", "cuda:1", "cpu")]

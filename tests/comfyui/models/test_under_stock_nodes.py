@@ -319,7 +319,7 @@ def test_training_is_refused_by_name(comfy):
         comfy.run(job.graph, call(job.graph, job.model, train))
 
 
-def test_s6_nothing_of_comfyui_or_torch_is_replaced(comfy):
+def test_nothing_of_comfyui_or_torch_is_replaced(comfy):
     def replaced(before, after):
         return [key for key in before if after.get(key) is not before[key]]
 

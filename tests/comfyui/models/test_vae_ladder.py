@@ -25,7 +25,7 @@ FLOAT32 = {**DISK, "computation_dtype": "float32"}
     [(RESIDENT, "VAEDecode"), (STOCK, "StagehandVAEDecode")],
     ids=["own_model", "comfyuis_model"],
 )
-def test_v1_a_resident_model_gives_way_and_the_decode_is_whole(comfy, card, monkeypatch, settings, decode):
+def test_a_resident_model_gives_way_and_the_decode_is_whole(comfy, card, monkeypatch, settings, decode):
     monkeypatch.setattr(budget, "_LITTLE_BYTES", 0)  # so that this small decode is weighed as a large one is
 
     def build(settings, vae_settings, seed):
@@ -163,7 +163,7 @@ def test_every_budget_holds_and_pieces_never_shrink_as_it_grows(comfy, card):
 @pytest.mark.parametrize(
     ("file", "shape"), [(models.FLUX_VAE, "1 16 256 256"), (models.WAN_VAE, "1 16 5 270 480")]
 )
-def test_v2_the_plan_takes_the_largest_piece_at_every_budget(comfy, file, shape):
+def test_the_plan_takes_the_largest_piece_at_every_budget(comfy, file, shape):
     machine, pieces, shares = described("one-24gb"), [], []
     for step in range(30):
         size = 250 * 1.15**step
@@ -269,7 +269,7 @@ def test_a_batch_of_videos_equals_stock(comfy):
     assert digest(found) == digest(expected) and found.stride() == expected.stride()
 
 
-def test_v3_running_out_of_memory_moves_one_rung_down(comfy, card, monkeypatch, caplog):
+def test_running_out_of_memory_moves_one_rung_down(comfy, card, monkeypatch, caplog):
     monkeypatch.setattr(budget, "_GPU_ALLOWANCE", replace(budget.allowance(card.device), fixed_bytes=0))
     file, shape = models.WAN_VAE, "1 16 2 36 9"
     expected = comfy.run(*decoding(file, shape, FLOAT32))
@@ -279,7 +279,7 @@ def test_v3_running_out_of_memory_moves_one_rung_down(comfy, card, monkeypatch, 
     assert psnr(found, expected) > 90 and "ran out of memory" in caplog.text
 
 
-def test_v3_other_models_go_before_the_picture_is_split(comfy, card):
+def test_other_models_go_before_the_picture_is_split(comfy, card):
     expected = comfy.reference(*decoding(models.WAN_VAE, "1 16 1 48 48", STOCK))
     graph, picture = decoding(models.WAN_VAE, "1 16 1 48 48", change=lambda vae: losing(card, 2, vae))
     job = Job("wan", STOCK, staged_nodes=True)
@@ -290,7 +290,7 @@ def test_v3_other_models_go_before_the_picture_is_split(comfy, card):
 
 
 @pytest.mark.parametrize(("error", "words"), [(RuntimeError, "shapes differ"), (ValueError, "out of memory")])
-def test_v3_other_errors_pass_through(comfy, error, words):
+def test_errors_other_than_out_of_memory_pass_through(comfy, error, words):
     calls = []
 
     def fail(*_):

@@ -51,7 +51,7 @@ def fail():
     ids=["offload_on_disk", "no_room_for_both", "no_room_under_stock_samplers"],
 )
 @pytest.mark.mainly("cpu")
-def test_r1_the_first_model_goes_before_the_second_is_read(
+def test_the_first_model_goes_before_the_second_is_read(
     comfy, cards, medium_bytes, settings, limit, staged_nodes
 ):
     models.write_wan(comfy.scratch("diffusion_models", "second.safetensors"), *models.MEDIUM_WAN, seed=70)
@@ -83,7 +83,7 @@ def test_r1_the_first_model_goes_before_the_second_is_read(
     assert len(made) == 2
 
 
-def test_r2_the_text_encoder_is_returned_and_reloads_for_a_new_prompt(comfy, cards):
+def test_the_text_encoder_is_returned_and_reloads_for_a_new_prompt(comfy, cards):
     def encode(text, settings):
         graph = Graph()
         if settings == STOCK:
@@ -104,7 +104,7 @@ def test_r2_the_text_encoder_is_returned_and_reloads_for_a_new_prompt(comfy, car
 
 
 @pytest.mark.mainly("cpu")
-def test_r3_memory_is_flat_over_50_steps(comfy):
+def test_memory_is_flat_over_50_steps(comfy):
     sizes = []
     job = Job("wan", DISK).with_lora().each_step(lambda: sizes.append(resident_bytes(trim=True)))
     comfy.digest(*job.latent(steps=50))
@@ -113,7 +113,7 @@ def test_r3_memory_is_flat_over_50_steps(comfy):
 
 
 @pytest.mark.mainly("gpu")
-def test_r3_memory_is_flat_over_30_runs_with_cancels_and_errors(comfy, cards):
+def test_memory_is_flat_over_30_runs_with_cancels_and_errors(comfy, cards):
     expected = comfy.reference(*Job("wan", STOCK).with_lora().latent())
     process, levels = psutil.Process(), []
     for run in range(30):
@@ -142,14 +142,14 @@ def test_r3_memory_is_flat_over_30_runs_with_cancels_and_errors(comfy, cards):
     ids=["resident", "ram", "default", "automatic"],
 )
 @pytest.mark.mainly("cpu")
-def test_r4_a_second_run_reads_no_weights(comfy, settings, lora):
+def test_a_second_run_reads_no_weights_that_were_kept(comfy, settings, lora):
     comfy.run(*Job("wan", settings).with_lora(lora).picture(seed=1))
     first = bytes_read()
     comfy.run(*Job("wan", settings).with_lora(lora).picture(seed=2))
     assert bytes_read() == first > 0
 
 
-def test_r4_automatic_models_that_take_turns_on_a_card_wait_in_ram(comfy, machine, medium_bytes):
+def test_automatic_models_that_take_turns_on_a_card_wait_in_ram(comfy, machine, medium_bytes):
     machine.cards[0].capacity = machine.cards[0].used + GIB + 400 * MIB
 
     def run(seed):
@@ -176,7 +176,7 @@ def test_a_disk_stage_does_read_again(comfy):
     ("pinned_gb", "least", "most"),
     [(0, 0, 0), (0.01, 8 * MIB, 0.01 * GIB), (-1, 280 * MIB, 282 * MIB), (0.2, 190 * MIB, 0.2 * GIB)],
 )
-def test_r5_pinned_memory_obeys_its_limit(comfy, machine, pinned_gb, least, most):
+def test_pinned_memory_obeys_its_limit(comfy, machine, pinned_gb, least, most):
     expected = comfy.reference(*medium(STOCK).latent())
     machine.peak_pinned_bytes = 0
     assert comfy.digest(*medium(RAM_THEN_DISK, limit={"pinned_gb": pinned_gb}).latent()) == expected
@@ -184,7 +184,7 @@ def test_r5_pinned_memory_obeys_its_limit(comfy, machine, pinned_gb, least, most
     assert machine.pinned_bytes == 0
 
 
-def test_r5_comfyuis_flag_turns_pinning_off(comfy, machine, monkeypatch):
+def test_comfyuis_flag_turns_pinning_off(comfy, machine, monkeypatch):
     monkeypatch.setattr("comfy.cli_args.args.disable_pinned_memory", True)
     machine.peak_pinned_bytes = 0
     comfy.run(*Job("wan", RAM, limit={"pinned_gb": 1}).latent())
@@ -192,7 +192,7 @@ def test_r5_comfyuis_flag_turns_pinning_off(comfy, machine, monkeypatch):
 
 
 @pytest.mark.parametrize("settings", [RAM, DISK], ids=["ram", "disk"])
-def test_r5_a_run_carries_on_when_pinning_fails(comfy, machine, settings, caplog):
+def test_a_run_carries_on_when_pinning_fails(comfy, machine, settings, caplog):
     expected = comfy.reference(*Job("wan", STOCK).latent())
     machine.refuse_pinning = True
     assert comfy.digest(*Job("wan", settings, limit={"pinned_gb": 1}).latent()) == expected
@@ -201,7 +201,7 @@ def test_r5_a_run_carries_on_when_pinning_fails(comfy, machine, settings, caplog
 
 @pytest.mark.parametrize("settings", [RAM, DISK], ids=["ram", "disk"])
 @pytest.mark.mainly("cpu")
-def test_r6_nothing_depends_on_mapping(comfy, settings, monkeypatch):
+def test_a_run_works_when_mapping_fails(comfy, settings, monkeypatch):
     expected = comfy.reference(*Job("wan", STOCK).picture())
     attempts = []
 

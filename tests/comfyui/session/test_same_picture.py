@@ -68,7 +68,7 @@ def test_trained_t5_equals_stock(comfy, t5_base, settings):
 )
 @pytest.mark.parametrize("lora", [False, True], ids=["base", "lora"])
 @pytest.mark.mainly("gpu")
-def test_s1_fp8_agrees_wherever_it_waits(comfy, lora, file, dtypes, weight_dtype, settings):
+def test_fp8_and_its_lora_agree_wherever_they_wait(comfy, lora, file, dtypes, weight_dtype, settings):
     if weight_dtype != "default":
         # A stage on disk has the file's dtype, so the fp8 goes on a stage that can hold it.
         settings = {**settings, "offload_device": "cpu", "offload_dtype": dtypes}
@@ -97,7 +97,7 @@ def test_a_mixed_precision_file_agrees_wherever_it_waits(comfy, models_dir, lora
 
 
 @every_placement
-def test_s1_bfloat16_computation_agrees_wherever_it_waits(comfy, settings, monkeypatch):
+def test_bfloat16_computation_agrees_wherever_it_waits(comfy, settings, monkeypatch):
     with monkeypatch.context() as flags:
         flags.setattr("comfy.cli_args.args.bf16_unet", True)
         expected = comfy.reference(
@@ -134,7 +134,7 @@ def test_a_partial_budget_changes_nothing(comfy, cards, gib):
 @every_placement
 @pytest.mark.parametrize("staged_nodes", [True, False], ids=["staged_nodes", "stock_nodes"])
 @pytest.mark.mainly("cpu")
-def test_s2_base_lora_lora_base_gives_equal_pairs(comfy, settings, staged_nodes):
+def test_a_lora_is_never_applied_twice_or_left_on(comfy, settings, staged_nodes):
     strengths = (0, 1.0, 1.0, 0.5, 0)
     expected = [
         comfy.reference(*Job("wan", STOCK).with_lora(bool(each), each).latent()) for each in strengths
@@ -154,7 +154,7 @@ def test_s2_base_lora_lora_base_gives_equal_pairs(comfy, settings, staged_nodes)
 
 @pytest.mark.parametrize("settings", [RESIDENT, DISK], ids=["resident", "disk"])
 @pytest.mark.mainly("cpu")
-def test_s3_a_sampling_patch_does_not_leak(comfy, settings):
+def test_a_sampling_patch_does_not_leak_into_later_runs(comfy, settings):
     plain = comfy.reference(*Job("wan", STOCK).latent())
     shifted = comfy.reference(*Job("wan", STOCK).patched("ModelSamplingSD3", shift=2.0).latent())
     assert (

@@ -228,7 +228,7 @@ def test_a_tiny_vae_computes_anywhere(comfy, machine, device):
     assert where("tiny") == {"second": "cuda:1"}.get(device, device)
 
 
-def test_d1_a_workflow_from_a_machine_with_more_cards_names_the_local_ones(comfy, cards):
+def test_a_workflow_from_a_machine_with_more_cards_names_the_local_ones(comfy, cards):
     with pytest.raises(Refused) as refusal:
         comfy.run(*Job("wan", vram("cpu cpu cuda:2 cuda:2")).latent())
     message = refusal.value.message
