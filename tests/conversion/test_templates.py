@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from urllib.parse import quote
 
+import comfyui_version
 import pytest
 from comfy_cli.workflow_to_api import convert_ui_to_api
 
@@ -18,6 +19,8 @@ from templates import graphs_of, local_templates, nodes_of, unnumbered
 pytestmark = pytest.mark.cpu_only
 
 STOCK_LOADER = re.compile(r".*CheckpointLoader.*|UNETLoader|.*CLIPLoader|.*VAELoader|LTXAVTextEncoderLoader")
+# By ComfyUI's version, as docs/conversion.md gives them.
+FREE_OF_STOCK = {"0.3.75": 221, "0.33.0": 238}
 
 
 @pytest.fixture(scope="module")
@@ -57,8 +60,11 @@ def test_every_template_converts_alike_in_both_formats_and_is_analyzed(studio, t
         plan = studio.post("/stagehand/analyze", {"prompt": prompt})["placement_plan"]
         found.update(set(codes(plan["blockers"])))
     print(f"{free_of_stock} of {len(conversions)} have no stock loader left.", found)
-    assert len(conversions) == 248 and free_of_stock >= 170 and found["compared"] >= 240
-    assert found["missing_file"] >= 170 and "Traceback" not in studio.log[logged:]
+    if documented := FREE_OF_STOCK.get(comfyui_version.__version__):
+        assert free_of_stock == documented
+    assert free_of_stock >= min(FREE_OF_STOCK.values())
+    assert len(conversions) == 248 and found["compared"] >= 240
+    assert found["missing_file"] >= 211 and "Traceback" not in studio.log[logged:]
 
 
 def test_conversion_keeps_each_templates_layout_links_and_downloads(conversions):
