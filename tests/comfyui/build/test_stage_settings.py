@@ -167,8 +167,7 @@ def test_a_model_larger_than_its_card_runs(comfy, machine):
     expected = comfy.reference(*Job("wan", STOCK, models.WAN_MEDIUM).latent())
     card = machine.cards[0]
     card.capacity = card.used + 100 * MIB
-    found = comfy.run(*Job("wan", vram("cpu cpu cuda cuda"), models.WAN_MEDIUM).latent())
-    assert found["samples"].isfinite().all()
+    assert comfy.digest(*Job("wan", vram("cpu cpu cuda cuda"), models.WAN_MEDIUM).latent()) == expected
     card.capacity = 4 * GIB
     assert (
         comfy.digest(*Job("wan", vram("cpu cpu cuda cuda"), models.WAN_MEDIUM).each_step(int).latent())
