@@ -19,7 +19,7 @@ class Client:
         self.url, self.session = url, session
 
     async def ask(self, route: str, body: Any = None) -> Any:
-        """A GET, or with a body a POST. Any answer but success is an error."""
+        """Makes a GET, or with a body a POST. Any answer but success is an error."""
         status, answer = await self.request(route, body)
         if status == 200 and isinstance(answer, dict):
             return answer

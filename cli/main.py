@@ -6,16 +6,17 @@ import sys
 from collections.abc import Sequence
 
 from ..placement.errors import StagehandError
-from . import analyze, convert, device_map, devices, link, run
+from . import analyze_command, convert_command, device_map_command, devices_command, link_command, run_command
 from .output import say
 
+_COMMANDS = devices_command, analyze_command, convert_command, run_command, device_map_command, link_command
 _INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="stagehand", description="Plans where a model's weights go.")
     commands = parser.add_subparsers(required=True, metavar="command")
-    for command in (devices, analyze, convert, run, device_map, link):
+    for command in _COMMANDS:
         command.add_to(commands)
     options = parser.parse_args(arguments)
     try:

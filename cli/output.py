@@ -8,7 +8,7 @@ from typing import Any, TextIO
 from ..placement.tables import table
 from ..placement.units import MIB, size_text
 
-Json = dict[str, Any]
+JsonObject = dict[str, Any]
 
 
 def say(text: str, stream: TextIO | None = None, end: str = "\n") -> None:
@@ -23,7 +23,7 @@ def say_json(data: Any) -> None:
     print(json.dumps(data, indent=2))
 
 
-def machine_text(machine: Json) -> str:
+def machine_text(machine: JsonObject) -> str:
     rows = [("device", "name", "total", "free", "held by ComfyUI", "UUID", "")]
     for card in machine["gpus"]:
         flags = {
@@ -41,7 +41,7 @@ def machine_text(machine: Json) -> str:
     return table([*rows, ("cpu", "RAM", total, free, held, "", limit)], "<<>>><<")
 
 
-def plan_text(plan: Json, machine: Json) -> str:
+def plan_text(plan: JsonObject, machine: JsonObject) -> str:
     names = device_names(machine)
     components = [("component", "file", "weights", "offload", "onload", "preparing", "computation")]
     for each in plan["components"]:
@@ -66,7 +66,7 @@ def plan_text(plan: Json, machine: Json) -> str:
     return "\n\n".join([*tables, findings_text(plan)])
 
 
-def findings_text(plan: Json) -> str:
+def findings_text(plan: JsonObject) -> str:
     """The blockers come last, where a terminal leaves them in view."""
     lines = []
     for kind in ("warning", "blocker"):
@@ -76,8 +76,8 @@ def findings_text(plan: Json) -> str:
     return "\n".join([*lines, plan["status"]])
 
 
-def device_names(machine: Json) -> dict[str, str]:
-    """Two cards of one make are told apart by the start of their UUIDs."""
+def device_names(machine: JsonObject) -> dict[str, str]:
+    """Names each device. Two cards of one make are told apart by the start of their UUIDs."""
     cards = machine.get("gpus", ())
     names = {
         card["uuid"]: re.sub("^NVIDIA (GeForce )?", "", card.get("name") or card["uuid"]) for card in cards

@@ -3,32 +3,41 @@
 import server
 from comfy_api.latest import ComfyExtension, io
 
-from ..placement.comfyui.analysis import gate
-from . import configs, loader, policy, release, routes, samplers, text, vae
+from ..placement.comfyui.analysis import validation
+from . import (
+    config_nodes,
+    loader_node,
+    policy_node,
+    release_node,
+    routes,
+    sampler_nodes,
+    text_node,
+    vae_nodes,
+)
 
 
 class Stagehand(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [
-            configs.VRAMConfig,
-            configs.ModelConfigNode,
-            configs.MergeModelConfigs,
-            configs.VRAMLimit,
-            policy.PolicyNode,
-            loader.Loader,
-            text.TextEncode,
-            samplers.Sampler,
-            samplers.SamplerAdvanced,
-            samplers.SamplerCustomAdvanced,
-            vae.VAEDecode,
-            vae.VAEEncode,
-            vae.VAEDecodeAudio,
-            release.Release,
+            config_nodes.VRAMConfigNode,
+            config_nodes.ModelConfigNode,
+            config_nodes.MergeNode,
+            config_nodes.VRAMLimitNode,
+            policy_node.PolicyNode,
+            loader_node.LoaderNode,
+            text_node.TextEncodeNode,
+            sampler_nodes.SamplerNode,
+            sampler_nodes.SamplerAdvancedNode,
+            sampler_nodes.SamplerCustomNode,
+            vae_nodes.VAEDecodeNode,
+            vae_nodes.VAEEncodeNode,
+            vae_nodes.VAEDecodeAudioNode,
+            release_node.ReleaseNode,
         ]
 
 
 def start() -> Stagehand:
     # Here, because older ComfyUI never calls an extension's `on_load`.
-    routes.register(server.PromptServer.instance.routes)
-    server.PromptServer.instance.add_on_prompt_handler(gate.on_prompt)
+    routes.register(server.PromptServer.instance)
+    server.PromptServer.instance.add_on_prompt_handler(validation.on_prompt)
     return Stagehand()

@@ -10,9 +10,9 @@ from typing import Any
 from aiohttp import web
 
 from ..placement.comfyui.analysis.analyzer import analyze, in_background
-from ..placement.comfyui.install import this_install
+from ..placement.comfyui.analysis.install import this_install
 from ..placement.comfyui.memory import survey
-from ..placement.comfyui.runs import KEPT_RUNS, RUNS
+from ..placement.comfyui.session.state import KEPT_REPORTS, SESSION
 from ..placement.conversion import api_graph, editor_graph
 from ..placement.devices import machine_json
 from ..placement.errors import StagehandError
@@ -23,11 +23,19 @@ log = logging.getLogger(__name__)
 MAX_BODY_BYTES = 16 * MIB
 
 
-def register(routes: web.RouteTableDef) -> None:
+def register(server: Any) -> None:
+    routes = server.routes
+    server.app.on_response_prepare.append(_after_request)
     routes.get("/stagehand/devices")(_devices)
     routes.post("/stagehand/analyze")(_analyze)
     routes.post("/stagehand/convert")(_convert)
     routes.get("/stagehand/runs/{prompt_id}")(_run)
+
+
+async def _after_request(request: web.Request, response: web.StreamResponse) -> None:
+    """ComfyUI tells a node pack nothing of `/free` unless it has a model loaded."""
+    if request.method == "POST" and request.path in ("/free", "/api/free"):
+        SESSION.caches.clear()
 
 
 async def _devices(request: web.Request) -> web.Response:
@@ -35,9 +43,8 @@ async def _devices(request: web.Request) -> web.Response:
 
 
 async def _analyze(request: web.Request) -> web.Response:
-    return await _answer(
-        request, _analysis, "The analyzer cannot read this graph ({}). It can still be queued."
-    )
+    excuse = "The analyzer cannot read this graph ({}). It can still be queued."
+    return await _answer(request, _analysis, excuse)
 
 
 async def _convert(request: web.Request) -> web.Response:
@@ -84,9 +91,10 @@ def _conversion(body: bytes) -> dict[str, Any]:
 
 
 async def _run(request: web.Request) -> web.Response:
-    if report := RUNS.report(request.match_info["prompt_id"]):
+    if report := SESSION.reports.get(request.match_info["prompt_id"]):
         return web.json_response(report.to_json())
-    return _error(404, f"No such run. Reports are kept for the last {KEPT_RUNS} that ran a Stagehand stage.")
+    message = f"No such run. Reports are kept for the last {KEPT_REPORTS} that ran a Stagehand stage."
+    return _error(404, message)
 
 
 def _error(status: int, message: str) -> web.Response:

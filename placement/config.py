@@ -13,7 +13,7 @@ from .errors import StagehandError
 from .units import GIB
 
 
-class Stage(Enum):
+class Tier(Enum):
     OFFLOAD = "offload"
     ONLOAD = "onload"
     PREPARING = "preparing"
@@ -75,28 +75,28 @@ def parse_device(text: object, setting: str) -> str:
 
 
 @dataclass(frozen=True)
-class StageConfig:
+class TierConfig:
     device: str = "auto"
     dtype: torch.dtype | Keyword = Keyword.AUTO
 
 
 @dataclass(frozen=True)
 class VramConfig:
-    offload: StageConfig = StageConfig()
-    onload: StageConfig = StageConfig()
-    preparing: StageConfig = StageConfig()
-    computation: StageConfig = StageConfig()
+    offload: TierConfig = TierConfig()
+    onload: TierConfig = TierConfig()
+    preparing: TierConfig = TierConfig()
+    computation: TierConfig = TierConfig()
 
-    def __getitem__(self, stage: Stage) -> StageConfig:
-        config: StageConfig = getattr(self, stage.value)
+    def __getitem__(self, tier: Tier) -> TierConfig:
+        config: TierConfig = getattr(self, tier.value)
         return config
 
     @classmethod
     def parse(cls, settings: Mapping[str, object]) -> VramConfig:
-        """From the eight inputs of a VRAM Config node."""
-        stages = {}
-        for stage in Stage:
-            device_input, dtype_input = f"{stage.value}_device", f"{stage.value}_dtype"
+        """Reads the eight inputs of a VRAM Config node."""
+        tiers = {}
+        for tier in Tier:
+            device_input, dtype_input = f"{tier.value}_device", f"{tier.value}_dtype"
             dtype = DTYPES.get(str(settings[dtype_input]).strip().lower())
             if dtype is None:
                 raise StagehandError(
@@ -105,8 +105,8 @@ class VramConfig:
                     "unsupported_dtype",
                 )
             device = parse_device(settings[device_input], f"VRAM Config: {device_input}")
-            stages[stage.value] = StageConfig(device, dtype)
-        config = cls(**stages)
+            tiers[tier.value] = TierConfig(device, dtype)
+        config = cls(**tiers)
         if config.computation.device == "disk":
             raise StagehandError(
                 "VRAM Config: computation_device is disk, but a layer cannot run there. Set it to cuda, cpu "
@@ -149,7 +149,7 @@ class Limit:
         )
 
     def on(self, device: torch.device, is_ram: bool) -> int | None:
-        """A card whose memory is the host's has both limits."""
+        """The limit for a device. A card whose memory is the host's has both."""
         return _tighter(None if device.type == "cpu" else self.vram_bytes, self.ram_bytes if is_ram else None)
 
     def and_also(self, other: Limit) -> Limit:

@@ -50,7 +50,7 @@ class Policy:
         cpu_memory_mb: int = 0,
         overrides: str = "",
     ) -> Policy:
-        """From the inputs of a Policy node."""
+        """Reads the inputs of a Policy node."""
         modes = {each.value: each for each in Mode}
         if (chosen := modes.get(_trimmed(mode).lower())) is None:
             raise StagehandError(f"Policy: mode is {mode!r:.40}. Use one of {', '.join(modes)}.")

@@ -5,14 +5,14 @@ from typing import Any
 
 
 def table(rows: Sequence[Sequence[str]], aligns: str) -> str:
-    """`aligns` has a < or a > for each column."""
+    """Lays rows out in columns. `aligns` has a < or a > for each."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     cells = ([f"{c:{a}{w}}" for c, a, w in zip(row, aligns, widths, strict=True)] for row in rows)
     return "\n".join("  ".join(row).rstrip() for row in cells)
 
 
 def report_table(stages: Sequence[Mapping[str, Any]], names: Mapping[str, str]) -> str:
-    """From a run's report in its JSON form. `names` are those of the devices."""
+    """Lays out a run's report from its JSON form. `names` are those of the devices."""
     rows = [("node", "stage", "device", "planned", "measured", "read", "waited", "took", "")]
     for stage in stages:
         notes = [] if stage["way"] == "whole" else [stage["way"]]

@@ -145,6 +145,7 @@ class Comfy:
         self.wait_for(nodes.init_extra_nodes(init_custom_nodes=False, init_api_nodes=False))
         self.attributes_before_import = attributes()
         self._register_pack()
+        self._session = sys.modules[f"{PACK}.placement.comfyui.session.state"].SESSION
         self.attributes_after_import = attributes()
         nodes.NODE_CLASS_MAPPINGS.update(
             testbed_nodes.NODE_CLASS_MAPPINGS, TestCall=Call, TestOutput=Output, TestSwitch=Switch
@@ -218,7 +219,7 @@ class Comfy:
     def begin(self):
         """Sets imports and caches aside from collections, which would take most of a short test's time."""
         gc.collect()
-        if sys.modules[f"{PACK}.placement.comfyui.memory"].LEDGER.models or next(self._tests) % 50 == 49:
+        if self._session.ledger.models or next(self._tests) % 50 == 49:
             gc.unfreeze()
             gc.collect()
         gc.freeze()
@@ -226,7 +227,8 @@ class Comfy:
 
     def reset(self):
         Call.functions.clear()
-        sys.modules[f"{PACK}.placement.comfyui.analysis.reuse"].KNOWN.clear()
+        # Twins and traces stay, since making them again would double the suite's time.
+        self._session.caches._caches.pop(sys.modules[f"{PACK}.placement.comfyui.analysis.reuse"].KNOWN, None)
         self._forget_models()
         sys.modules[f"{PACK}.placement.devices.host"].PROCESS.idle_bytes = None
         for path in (self.base_dir / "models").rglob("*"):

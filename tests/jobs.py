@@ -1,6 +1,6 @@
 """The same small jobs on stock nodes and on staged ones."""
 
-from comfyui_stagehand.placement.comfyui.memory import LEDGER
+from comfyui_stagehand.placement.comfyui.session.state import SESSION
 from harness import call
 from testbed import models
 from testbed.graphs import Graph
@@ -141,7 +141,7 @@ class Job:
 
 def staged_models(name=""):
     """The living models whose title has `name` in it, most recently used last."""
-    return [model for model in LEDGER.models if name in model.title]
+    return [model for model in SESSION.ledger.models if name in model.title]
 
 
 def bytes_read(name=""):

@@ -4,7 +4,7 @@ import copy
 import json
 
 from comfyui_stagehand.placement.comfyui.analysis.analyzer import analyze
-from comfyui_stagehand.placement.comfyui.runs import RUNS
+from comfyui_stagehand.placement.comfyui.session.state import SESSION
 from comfyui_stagehand.placement.devices import machine_json
 from machine_files import described  # noqa: F401 (most tests of plans want it too)
 
@@ -28,4 +28,4 @@ def stage(plan_or_report, kind):
 
 
 def report(comfy):
-    return RUNS.report(comfy.prompt_id).to_json()
+    return SESSION.reports.get(comfy.prompt_id).to_json()

@@ -64,7 +64,7 @@ def stagehand(setup: Setup) -> Load:
     stock_samplers = importlib.import_module("comfy_extras.nodes_custom_sampler")
     nodes.NODE_CLASS_MAPPINGS["SamplerCustomAdvanced"] = stock_samplers.SamplerCustomAdvanced
     configs, loader, samplers = (
-        comfyui.import_from_pack(f"nodes.{n}") for n in ("configs", "loader", "samplers")
+        comfyui.import_from_pack(f"nodes.{n}") for n in ("config_nodes", "loader_node", "sampler_nodes")
     )
     holding = setup.holding or "cuda"
     settings = vram(f"{holding} {holding} {'cuda' if setup.budget_gb else holding} cuda")
@@ -73,20 +73,22 @@ def stagehand(setup: Setup) -> Load:
     comfyui.import_from_pack("placement.devices.host").PROCESS.growth_bytes()  # takes the idle size
 
     def load(serve: Serve) -> None:
-        config = configs.ModelConfigNode.execute(setup.path.name, configs.VRAMConfig.execute(**settings)[0])
-        model = loader.Loader.execute(config[0], "auto", configs.VRAMLimit.execute(*limit)[0])[0]
+        config = configs.ModelConfigNode.execute(
+            setup.path.name, configs.VRAMConfigNode.execute(**settings)[0]
+        )
+        model = loader.LoaderNode.execute(config[0], "auto", configs.VRAMLimitNode.execute(*limit)[0])[0]
         if setup.lora:
             (model,) = nodes.LoraLoaderModelOnly().load_lora_model_only(model, setup.lora.name, 0.8)
             assert model.patches
-        _sample(samplers.SamplerCustomAdvanced.execute, model, setup, serve)
+        _sample(samplers.SamplerCustomNode.execute, model, setup, serve)
 
     return load
 
 
 def streamed_bytes() -> int:
     """0 for any other tool."""
-    memory = sys.modules.get(f"{comfyui.PACK}.placement.comfyui.memory")
-    return sum(model.plan.streamed_bytes for model in memory.LEDGER.models) if memory else 0
+    state = sys.modules.get(f"{comfyui.PACK}.placement.comfyui.session.state")
+    return sum(model.plan.streamed_bytes for model in state.SESSION.ledger.models) if state else 0
 
 
 def _start_comfyui(setup: Setup, flags: list[str]) -> Any:

@@ -9,7 +9,7 @@ import torch
 from ..tracing import kernels
 from ..tracing.kernels import Kernels
 from .rows import CONVOLUTIONS
-from .tape import Step, Weight
+from .tape import NamedWeight, Step
 
 _ATTENTION = "scaled_dot_product_attention"
 _ATTENTION_QUERIES = 512  # at a time, which bounds the scores should no fused kernel take them
@@ -41,7 +41,7 @@ def passing_weights(step: Step) -> list[str]:
 
     def taken_by(step: Step) -> Iterator[str]:
         for value in step.values():
-            if isinstance(value.recipe, Weight):
+            if isinstance(value.recipe, NamedWeight):
                 yield value.recipe.name
             elif isinstance(value.recipe, Step):
                 yield from taken_by(value.recipe)
@@ -50,7 +50,7 @@ def passing_weights(step: Step) -> list[str]:
 
 
 def statistics(bands: Iterable[torch.Tensor], groups: int) -> Statistics:
-    """Of a whole picture, from its bands."""
+    """Works out a whole picture's statistics from its bands."""
     counts, means, squares = [], [], []
     for band in bands:
         values = band.reshape(band.shape[0], groups, -1).float()
@@ -75,7 +75,7 @@ def group_norm(step: Step, arguments: dict[str, Any], whole: Statistics) -> torc
 
 
 def scratch_bytes(step: Step, operand_bytes: int, result_bytes: int, kernel_set: Kernels) -> tuple[int, int]:
-    """Passing tensors, and the kernel's own workspace. The sizes are those of the rows at hand."""
+    """Sizes the passing tensors and the kernel's own workspace, for the rows at hand."""
     itemsize, on_cpu = step.results[0].dtype.itemsize, kernel_set is Kernels.CPU
     wide = itemsize < _WIDE and (step.name == "group_norm" or _widens(step, on_cpu))
     inputs, results = operand_bytes // itemsize, result_bytes // itemsize
@@ -105,9 +105,8 @@ def _widens(step: Step, on_cpu: bool) -> bool:
 
 
 def _widened(argument: Any) -> Any:
-    return (
-        argument.float() if isinstance(argument, torch.Tensor) and argument.is_floating_point() else argument
-    )
+    is_float = isinstance(argument, torch.Tensor) and argument.is_floating_point()
+    return argument.float() if is_float else argument
 
 
 def _calls_onednn(step: Step) -> bool:

@@ -13,7 +13,7 @@ from ..devices.machine import CPU
 from ..runtime.host_memory import empty_like
 from . import operations
 from .schedule import Phase, Schedule, Spans
-from .tape import Fill, Step, Value, Weight
+from .tape import Filled, NamedWeight, Step, Value
 
 
 @dataclass(frozen=True)
@@ -78,11 +78,8 @@ class Player:
         for number, phase in enumerate(phases):
             count = phase.band_count(self._bands.rows)
             finished = [value for value in phase.reads if last_reads[value] is phase and value in self._kept]
-            norms = {
-                step: self._statistics(phase, step, count)
-                for step in phase.rules
-                if step.name == "group_norm"
-            }
+            steps = (step for step in phase.rules if step.name == "group_norm")
+            norms = {step: self._statistics(phase, step, count) for step in steps}
             for index in range(count):
                 band = phase.band(index, count) if phase.rules else {}
                 self._run(phase, band, norms)
@@ -117,12 +114,8 @@ class Player:
                 live.update(zip(step.results, self._whole(step, live), strict=True))
             for value in makes.intersection(step.results):
                 axis, rows = phase.axes.get(value), band.get(value, range(0))
-                self._keep(
-                    value,
-                    axis,
-                    rows,
-                    live[value] if axis is None else _cut(live[value], axis, spans[value].start, rows),
-                )
+                made = live[value] if axis is None else _cut(live[value], axis, spans[value].start, rows)
+                self._keep(value, axis, rows, made)
             for value in (*step.operands, *step.results):
                 if phase.last_uses[value] == index:
                     del live[value]
@@ -158,9 +151,9 @@ class Player:
     def _made(self, value: Value) -> torch.Tensor:
         """A value that does not depend on the input."""
         recipe = value.recipe
-        if isinstance(recipe, Weight):
+        if isinstance(recipe, NamedWeight):
             return self._ends.weight(recipe.name)
-        if isinstance(recipe, Fill):
+        if isinstance(recipe, Filled):
             return torch.full((), recipe.number, dtype=value.dtype, device=self._device).expand(value.shape)
         if isinstance(recipe, Step):
             return self._whole(recipe, {})[0]

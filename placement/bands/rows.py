@@ -16,7 +16,7 @@ from .tape import Step, Value
 
 aten = torch.ops.aten
 
-Call = tuple[Any, dict[str, Any], int]  # the function, its arguments, and the first row that it gives
+BandCall = tuple[Any, dict[str, Any], int]  # the function, its arguments, and the first row that it gives
 
 CONVOLUTIONS = ("conv2d", "conv3d")
 RESHAPES = ("reshape", "view", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze")
@@ -25,7 +25,7 @@ _ELEMENTWISE = ("to", "_to_copy", "type_as", "contiguous", "clone", "detach", "a
 
 
 @dataclass(frozen=True)
-class Rule:
+class RowRule:
     """Each row comes from the same row of the operands."""
 
     axis: int  # of the result's rows
@@ -35,13 +35,13 @@ class Rule:
     def needs(self, rows: range) -> range:
         return rows
 
-    def call(self, step: Step, arguments: dict[str, Any], given: range) -> Call:
-        """For operands that hold only the `given` rows."""
+    def call(self, step: Step, arguments: dict[str, Any], given: range) -> BandCall:
+        """Rewrites the step for operands that hold only the `given` rows."""
         return step.func, arguments, given.start
 
 
 @dataclass(frozen=True)
-class _Scaled(Rule):
+class _Scaled(RowRule):
     """The result has a whole multiple, or a whole fraction, of the operand's rows."""
 
     result_height: int
@@ -50,7 +50,7 @@ class _Scaled(Rule):
         start, stop = rows.start * self.height, rows.stop * self.height
         return range(start // self.result_height, -(-stop // self.result_height))
 
-    def call(self, step: Step, arguments: dict[str, Any], given: range) -> Call:
+    def call(self, step: Step, arguments: dict[str, Any], given: range) -> BandCall:
         shape = list(step.results[0].shape)
         shape[self.axis] = len(given) * self.result_height // self.height
         x, first = next(iter(arguments.values())), given.start * self.result_height // self.height
@@ -64,7 +64,7 @@ class _Scaled(Rule):
 
 
 @dataclass(frozen=True)
-class _Convolved(Rule):
+class _Convolved(RowRule):
     span: int
     stride: int
     padding: tuple[int, ...]
@@ -74,7 +74,7 @@ class _Convolved(Rule):
         stop = start + (len(rows) - 1) * self.stride + self.span
         return range(max(0, start // self.stride * self.stride), min(self.height, stop))
 
-    def call(self, step: Step, arguments: dict[str, Any], given: range) -> Call:
+    def call(self, step: Step, arguments: dict[str, Any], given: range) -> BandCall:
         if self.stride == 1 and given.start > 0 and given.stop < self.height:
             *depth, rows, columns = self.padding
             return step.func, arguments | {"padding": [*depth, 0, columns]}, given.start + rows
@@ -83,7 +83,7 @@ class _Convolved(Rule):
 
 
 @dataclass(frozen=True)
-class _Padded(Rule):
+class _Padded(RowRule):
     pad: tuple[int, ...]
     place: int  # of the top's amount in `pad`
 
@@ -92,15 +92,15 @@ class _Padded(Rule):
         start = min(max(rows.start - top, 0), self.height - 1)
         return range(start, max(min(rows.stop - top, self.height), start + 1))
 
-    def call(self, step: Step, arguments: dict[str, Any], given: range) -> Call:
+    def call(self, step: Step, arguments: dict[str, Any], given: range) -> BandCall:
         pad, top = list(self.pad), self.pad[self.place]
         pad[self.place] *= given.start == 0
         pad[self.place + 1] *= given.stop == self.height
         return step.func, arguments | {"pad": pad}, given.start + top - pad[self.place]
 
 
-def rule_for(step: Step, axes: Mapping[Value, int]) -> Rule | None:
-    """`axes` has the axis of rows for each earlier value where that is known."""
+def rule_for(step: Step, axes: Mapping[Value, int]) -> RowRule | None:
+    """Finds how a step maps rows. `axes` has the axis of rows for each earlier value, where known."""
     if len(step.results) != 1 or not step.operands:
         return None
     if spatial := _SPATIAL.get(step.name):
@@ -118,19 +118,19 @@ def rule_for(step: Step, axes: Mapping[Value, int]) -> Rule | None:
     return rule if agrees else None
 
 
-def _same(x: Value, axis: int, result_axis: int) -> Rule:
-    return Rule(result_axis, {x: axis}, x.shape[axis])
+def _same(x: Value, axis: int, result_axis: int) -> RowRule:
+    return RowRule(result_axis, {x: axis}, x.shape[axis])
 
 
-def _elementwise(step: Step, x: Value, axis: int) -> Rule | None:
+def _elementwise(step: Step, x: Value, axis: int) -> RowRule | None:
     from_end, height, shape = axis - len(x.shape), x.shape[axis], step.results[0].shape
     if len(shape) < -from_end or shape[from_end] != height:
         return None
     wide = (each for each in step.values() if len(each.shape) >= -from_end and each.shape[from_end] == height)
-    return Rule(len(shape) + from_end, {each: len(each.shape) + from_end for each in wide}, height)
+    return RowRule(len(shape) + from_end, {each: len(each.shape) + from_end for each in wide}, height)
 
 
-def _reshaped(step: Step, x: Value, axis: int) -> Rule | None:
+def _reshaped(step: Step, x: Value, axis: int) -> RowRule | None:
     """Rows stay rows where the dimensions before them hold as many items as before."""
     shape, height, outer = step.results[0].shape, x.shape[axis], math.prod(x.shape[:axis])
     for place, size in enumerate(shape):
@@ -141,18 +141,18 @@ def _reshaped(step: Step, x: Value, axis: int) -> Rule | None:
     return None
 
 
-def _expanded(step: Step, x: Value, axis: int) -> Rule | None:
+def _expanded(step: Step, x: Value, axis: int) -> RowRule | None:
     place = axis + len(step.results[0].shape) - len(x.shape)
     return _Scaled(place, {x: axis}, x.shape[axis], x.shape[axis])
 
 
-def _reordered(step: Step, x: Value, axis: int) -> Rule | None:
+def _reordered(step: Step, x: Value, axis: int) -> RowRule | None:
     # Done to a tensor whose every size names its dimension.
     probe = torch.empty(tuple(range(1, len(x.shape) + 1)), device="meta")
     return _same(x, axis, step.func(**step.arguments | {"self": probe}).shape.index(axis + 1))
 
 
-def _along_other_dimensions(step: Step, x: Value, axis: int) -> Rule | None:
+def _along_other_dimensions(step: Step, x: Value, axis: int) -> RowRule | None:
     """For an operation on the dimensions in `dim`, which it may remove."""
     shape, dims = step.results[0].shape, step.get("dim")
     if step.name == "slice" and shape == x.shape:
@@ -164,19 +164,19 @@ def _along_other_dimensions(step: Step, x: Value, axis: int) -> Rule | None:
     return None if axis in dims else _same(x, axis, axis - removed)
 
 
-def _normed_over_last_dimensions(step: Step, x: Value, axis: int) -> Rule | None:
+def _normed_over_last_dimensions(step: Step, x: Value, axis: int) -> RowRule | None:
     return _same(x, axis, axis) if axis < len(x.shape) - len(step.get("normalized_shape")) else None
 
 
-def _joined(step: Step, x: Value, axis: int) -> Rule | None:
+def _joined(step: Step, x: Value, axis: int) -> RowRule | None:
     dim, is_stack = step.get("dim") % len(step.results[0].shape), step.name == "stack"
     if dim == axis and not is_stack:
         return None
     cut = {each: axis for each in step.values() if len(each.shape) == len(x.shape)}
-    return Rule(axis + (is_stack and dim <= axis), cut, x.shape[axis])
+    return RowRule(axis + (is_stack and dim <= axis), cut, x.shape[axis])
 
 
-def _convolved(step: Step, x: Value) -> Rule | None:
+def _convolved(step: Step, x: Value) -> RowRule | None:
     axis, kernel = len(x.shape) - 2, step.get("weight").shape[2:]
     if isinstance(step.get("padding"), str) or step.operands != (x,):
         return None
@@ -185,12 +185,11 @@ def _convolved(step: Step, x: Value) -> Rule | None:
         for sizes in map(step.get, ("stride", "padding", "dilation"))
     )
     span = (kernel[-2] - 1) * dilation[-2] + 1
-    return (
-        _Convolved(axis, {x: axis}, x.shape[axis], span, stride[-2], padding) if padding[-2] < span else None
-    )
+    rule = _Convolved(axis, {x: axis}, x.shape[axis], span, stride[-2], padding)
+    return rule if padding[-2] < span else None
 
 
-def _padded(step: Step, x: Value) -> Rule | None:
+def _padded(step: Step, x: Value) -> RowRule | None:
     axis, pad = len(x.shape) - 2, tuple(step.get("pad"))
     if len(pad) < 4 or not any(pad[2:4]):
         return _same(x, axis, axis)
@@ -198,7 +197,7 @@ def _padded(step: Step, x: Value) -> Rule | None:
     return _Padded(axis, {x: axis}, x.shape[axis], pad, 2) if is_local else None
 
 
-def _upsampled(step: Step, x: Value) -> Rule | None:
+def _upsampled(step: Step, x: Value) -> RowRule | None:
     axis, height = len(x.shape) - 2, step.results[0].shape[-2]
     factors = step.get("scale_factors")
     if height % x.shape[axis] or (factors and factors[-2] != height // x.shape[axis]):
@@ -206,20 +205,20 @@ def _upsampled(step: Step, x: Value) -> Rule | None:
     return _Scaled(axis, {x: axis}, x.shape[axis], height) if step.func._overloadname == "vec" else None
 
 
-def _group_normed(step: Step, x: Value) -> Rule | None:
+def _group_normed(step: Step, x: Value) -> RowRule | None:
     """Its statistics are those of the whole picture, which the player gathers first."""
     return _same(x, len(x.shape) - 2, len(x.shape) - 2) if step.operands == (x,) else None
 
 
 # These have their rows where a picture has them.
-_SPATIAL: dict[str, Callable[[Step, Value], Rule | None]] = {
+_SPATIAL: dict[str, Callable[[Step, Value], RowRule | None]] = {
     **dict.fromkeys(CONVOLUTIONS, _convolved),
     **dict.fromkeys(("pad", "constant_pad_nd"), _padded),
     **dict.fromkeys((f"upsample_nearest{n}d" for n in (2, 3)), _upsampled),
     **dict.fromkeys((f"_upsample_nearest_exact{n}d" for n in (2, 3)), _upsampled),
     "group_norm": _group_normed,
 }
-_BY_AXIS: dict[str, Callable[[Step, Value, int], Rule | None]] = {
+_BY_AXIS: dict[str, Callable[[Step, Value, int], RowRule | None]] = {
     **dict.fromkeys(RESHAPES, _reshaped),
     **dict.fromkeys(("permute", "transpose", "movedim"), _reordered),
     **dict.fromkeys(("slice", "narrow", "select", "repeat_interleave"), _along_other_dimensions),

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from .rows import CONVOLUTIONS, Rule, rule_for
+from .rows import CONVOLUTIONS, RowRule, rule_for
 from .tape import NotReplayable, Step, Tape, Value
 
 Spans = dict[Value, range]
@@ -20,7 +20,7 @@ Spans = dict[Value, range]
 @dataclass(frozen=True)
 class Phase:
     steps: Sequence[Step]
-    rules: Mapping[Step, Rule]  # empty if it runs whole
+    rules: Mapping[Step, RowRule]  # empty if it runs whole
     reads: Sequence[Value]  # kept by earlier phases
     makes: Sequence[Value]  # for later phases, or as outputs
     axes: Mapping[Value, int]
@@ -31,13 +31,12 @@ class Phase:
 
     @cached_property
     def last_uses(self) -> dict[Value, int]:
-        """By index of step."""
-        return {
-            value: index for index, step in enumerate(self.steps) for value in (*step.operands, *step.results)
-        }
+        """For each value, the index of the last step that uses it."""
+        steps = enumerate(self.steps)
+        return {value: index for index, step in steps for value in (*step.operands, *step.results)}
 
     def band_count(self, rows: int) -> int:
-        """For bands of that many rows where the picture is tallest."""
+        """How many bands there are, with that many rows where the picture is tallest."""
         if not self.rules:
             return 1
         return min(-(-self.height // rows), *(self.height_of(value) for value in self.makes))
@@ -108,7 +107,7 @@ def schedule(tape: Tape) -> Schedule:
     return Schedule(tape, phases[::-1])
 
 
-def _depths(tape: Tape, rules: Mapping[Step, Rule]) -> tuple[dict[Value, int], set[Value]]:
+def _depths(tape: Tape, rules: Mapping[Step, RowRule]) -> tuple[dict[Value, int], set[Value]]:
     """Each value's phase, even if that runs whole, and the banded values that later phases find kept."""
     depths, kept = {tape.source: 0}, set(tape.outputs)
     normed_in: dict[Value, int] = {}
@@ -130,7 +129,7 @@ def _depths(tape: Tape, rules: Mapping[Step, Rule]) -> tuple[dict[Value, int], s
     return depths, kept
 
 
-def _axes(rules: Mapping[Step, Rule]) -> dict[Value, int]:
+def _axes(rules: Mapping[Step, RowRule]) -> dict[Value, int]:
     axes: dict[Value, int] = {step.results[0]: rule.axis for step, rule in rules.items()}
     for rule in rules.values():
         axes |= rule.cut
@@ -140,12 +139,12 @@ def _axes(rules: Mapping[Step, Rule]) -> dict[Value, int]:
     return axes
 
 
-def _banded_steps(tape: Tape) -> dict[Step, Rule]:
+def _banded_steps(tape: Tape) -> dict[Step, RowRule]:
     """Those above the latent's resolution, and the cheap ones beside them that grow or shrink a tensor."""
     axes = {tape.source: len(tape.source.shape) - 2}
     latent_height = min(value.shape[-2] for value in (tape.source, *tape.outputs))
-    banded: dict[Step, Rule] = {}
-    cheap: dict[Step, Rule] = {}
+    banded: dict[Step, RowRule] = {}
+    cheap: dict[Step, RowRule] = {}
     in_bands: set[Value] = set()
     users: dict[Value, list[Step | None]] = defaultdict(list, {value: [None] for value in tape.outputs})
     for step in tape.steps:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import accumulate
 
-from ..planning.footprints import Moment
+from ..measures import Peak
 from ..tracing.kernels import Kernels
 from . import operations
 from .rows import RESHAPES
@@ -12,24 +12,21 @@ from .tape import Value
 
 
 @dataclass(frozen=True)
-class Need:
-    band: Moment  # on the compute device, if what waits between phases is elsewhere
+class BandMemory:
+    band: Peak  # on the compute device, if what waits between phases is elsewhere
     waiting_bytes: int  # the most that waits
-    together: Moment  # with both on one device
+    together: Peak  # with both on one device
 
 
-def need(schedule: Schedule, rows: int, kernels: Kernels) -> Need:
-    band, together, most_waiting = Moment(), Moment(), 0
+def need(schedule: Schedule, rows: int, kernels: Kernels) -> BandMemory:
+    band, together, most_waiting = Peak(), Peak(), 0
     strips: dict[Value, int] = {}  # what waits, with the number of strips that it is in
     for phase in schedule.phases:
         count = phase.band_count(rows)
         peak = _peak(phase, count, kernels)
         before = sum(value.size_bytes for value in strips)
-        finished = {
-            value: strips.pop(value)
-            for value in phase.reads
-            if schedule.last_reads[value] is phase and value in strips
-        }
+        last_read = (value for value in phase.reads if schedule.last_reads[value] is phase)
+        finished = {value: strips.pop(value) for value in last_read if value in strips}
         made = {value: count for value in phase.makes if value in schedule.last_reads}
         strips |= made
         # During the last band, a finished value still has that band's strips and one for the halo.
@@ -37,11 +34,11 @@ def need(schedule: Schedule, rows: int, kernels: Kernels) -> Need:
         last += sum(int(value.size_bytes * min(1, 1 / count + 1 / own)) for value, own in finished.items())
         waiting = max(before + 2 * sum(value.size_bytes for value in made) // max(count, 2), last)
         band, most_waiting = band.or_more(peak), max(most_waiting, waiting)
-        together = together.or_more(Moment(peak.tensor_bytes + waiting, peak.padded_bytes + waiting))
-    return Need(band, most_waiting, together)
+        together = together.or_more(Peak(peak.tensor_bytes + waiting, peak.padded_bytes + waiting))
+    return BandMemory(band, most_waiting, together)
 
 
-def _peak(phase: Phase, count: int, kernels: Kernels) -> Moment:
+def _peak(phase: Phase, count: int, kernels: Kernels) -> Peak:
     """Of a band in the middle, which has a halo on both sides."""
     band = {}
     for value in phase.makes if phase.rules else ():
@@ -51,11 +48,9 @@ def _peak(phase: Phase, count: int, kernels: Kernels) -> Moment:
     spans = phase.spans(band) if band else {}
 
     def size(value: Value) -> int:
-        return (
-            value.size_bytes * len(spans[value]) // phase.height_of(value)
-            if value in spans
-            else value.size_bytes
-        )
+        if value not in spans:
+            return value.size_bytes
+        return value.size_bytes * len(spans[value]) // phase.height_of(value)
 
     ends = dict(phase.last_uses)
     for step in reversed(phase.steps):
@@ -76,4 +71,4 @@ def _peak(phase: Phase, count: int, kernels: Kernels) -> Moment:
             step, sum(map(size, step.operands)), size(step.results[0]), kernels
         )
         tensors, padded = max(tensors, live + passing), max(padded, live + passing + workspace)
-    return Moment(tensors, padded)
+    return Peak(tensors, padded)

@@ -25,12 +25,12 @@ class NotReplayable(Exception):
 
 
 @dataclass(frozen=True)
-class Weight:
+class NamedWeight:
     name: str  # as the model's state dict has it
 
 
 @dataclass(frozen=True)
-class Fill:
+class Filled:
     number: float
 
 
@@ -40,7 +40,7 @@ class Value:
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    recipe: Weight | Fill | Step | torch.Tensor | None = None
+    recipe: NamedWeight | Filled | Step | torch.Tensor | None = None
 
     @property
     def size_bytes(self) -> int:
@@ -86,7 +86,7 @@ def record(
     dtype: torch.dtype,
     one_pass: Callable[[torch.Tensor, Callable[[torch.Tensor], None]], None],
 ) -> Tape:
-    """`one_pass` gets the input, and a function to hand each piece of the result to."""
+    """Records `one_pass`, which gets the input and a function to hand each piece of the result to."""
     recorder, outputs = _Recorder(model), []
     with recorder.on():
         x = recorder.uncounted(shape, dtype)
@@ -111,9 +111,9 @@ class _Recorder(Weightless):
         self._values: dict[int, tuple[torch.Tensor, Value, int]] = {}
         self._writes: dict[int, int] = {}
         for name, weight in chain(model.named_parameters(), model.named_buffers()):
-            self._values[id(weight)] = weight, Value(tuple(weight.shape), weight.dtype, Weight(name)), 0
+            self._values[id(weight)] = weight, Value(tuple(weight.shape), weight.dtype, NamedWeight(name)), 0
 
-    def note(self, tensor: torch.Tensor, recipe: Fill | None = None) -> Value:
+    def note(self, tensor: torch.Tensor, recipe: Filled | None = None) -> Value:
         value = Value(tuple(tensor.shape), tensor.dtype, recipe)
         self._values[id(tensor)] = tensor, value, self._writes.get(_storage(tensor), 0)
         return value
@@ -153,7 +153,7 @@ class _Recorder(Weightless):
             if tensors:
                 raise NotReplayable(f"it reads a tensor's values with {func}")
         elif (number := _FILLS.get(func.overloadpacket.__name__)) is not None:
-            self.note(result, Fill(number))
+            self.note(result, Filled(number))
         elif not (tensors and result is tensors[0]):
             is_view = bool(tensors) and _storage(tensors[0]) == _storage(made[0])
             self._add(func, arguments, made, is_view=is_view)

@@ -49,11 +49,8 @@ def grids(sizes: Sequence[int], cost: Callable[[Sequence[int]], float]) -> Itera
         return -math.log(saving(finer)) / (max(math.log(added), 0) + 0.01)
 
     while True:
-        cuts = (
-            (*grid[:index], finer, *grid[index + 1 :])
-            for index, axis in enumerate(grid)
-            if (finer := axis.finer())
-        )
+        finer_axes = enumerate(axis.finer() for axis in grid)
+        cuts = ((*grid[:index], finer, *grid[index + 1 :]) for index, finer in finer_axes if finer)
         if not (worthwhile := [each for each in cuts if saving(each) < _WORTH_IT]):
             return
         grid = max(worthwhile, key=merit)

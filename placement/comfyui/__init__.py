@@ -1,1 +1,2 @@
-"""The bridge to ComfyUI: its loaders, its model patcher and its memory manager."""
+"""All that imports ComfyUI. Each package imports only those before it: build, estimate, session, models
+and analysis."""

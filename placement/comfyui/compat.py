@@ -1,4 +1,4 @@
-"""Everything that differs between ComfyUI's versions."""
+"""What differs between ComfyUI's versions."""
 
 import inspect
 import re
@@ -8,6 +8,7 @@ from typing import Any
 
 import comfy.model_management as management
 import comfy.sample
+import comfy.sd
 import comfy.utils
 import nodes
 import torch
@@ -16,6 +17,8 @@ from comfy_api.latest import _io
 from ..errors import StagehandError
 from ..weights.deferring import placeholders
 from ..weights.file import WeightFile
+
+VAE_HAS_CLONE = hasattr(comfy.sd.VAE, "clone")  # after 0.33
 
 _OUT_OF_MEMORY = re.compile("out of (device )?memory|can't allocate memory|not enough memory", re.IGNORECASE)
 
@@ -26,7 +29,7 @@ def without_dynamic_vram(loader: Callable[..., Any]) -> dict[str, bool]:
 
 
 def intended_dtype(module: torch.nn.Module, name: str) -> torch.dtype | None:
-    """Under dynamic VRAM some layers keep the file's dtype regardless, and only note the one they want."""
+    """The dtype that a layer wants for a weight, where dynamic VRAM has made it keep the file's."""
     if not getattr(getattr(comfy, "memory_management", None), "aimdo_enabled", False):
         return None
     if not hasattr(module, attribute := f"{name}_comfy_model_dtype"):
@@ -42,7 +45,7 @@ def bytes_outside_torch(device: torch.device | None) -> int:
 
 
 def make_room_for_pins(size_bytes: int) -> None:
-    """Dynamic VRAM's idle models unlock their pages when asked."""
+    """Has dynamic VRAM's idle models unlock pages until that much more can be locked."""
     if hasattr(management, "ensure_pin_registerable"):
         management.ensure_pin_registerable(size_bytes, evict_active=False)
 
@@ -58,7 +61,7 @@ def set_load_device(patcher: Any, device: torch.device) -> None:
 
 
 def pause_allocation_graph() -> AbstractContextManager[object]:
-    """After 0.33, some models record one block's allocations and replay them. Ours follow no such pattern."""
+    """Keeps the pack's allocations out of those that some models after 0.33 record and replay."""
     pause = getattr(getattr(comfy, "model_prefetch", None), "pause_malloc_graph", nullcontext)
     return pause()
 
@@ -78,7 +81,7 @@ def text_encoder_state_dict(file: WeightFile) -> dict[str, Any]:
 
 
 def call_stock(node_id: str, **inputs: Any) -> tuple[Any, ...]:
-    """Run a stock node, whichever schema this version writes it in."""
+    """Runs a stock node, whichever schema this version writes it in."""
     node = nodes.NODE_CLASS_MAPPINGS[node_id]
     if hasattr(node, "define_schema"):
         return tuple(node.execute(**inputs).args)
@@ -93,6 +96,15 @@ def input_specs(node: Any, declared: dict[str, Any], inputs: dict[str, Any]) -> 
     return declared, None
 
 
+def main_method(node: Any) -> str:
+    return "execute" if hasattr(node, "define_schema") else str(node.FUNCTION)
+
+
+def validates_itself(node: Any) -> bool:
+    """Whether ComfyUI leaves the ranges of the node's inputs to the node."""
+    return hasattr(node, "VALIDATE_INPUTS") and not hasattr(node, "define_schema")
+
+
 def call_method(node: Any, name: str, inputs: dict[str, Any], nesting: Any) -> Any:
     """Calls a node's method outside any prompt, so that its hidden inputs are all None."""
     if not hasattr(node, "define_schema"):
@@ -101,23 +113,25 @@ def call_method(node: Any, name: str, inputs: dict[str, Any], nesting: Any) -> A
     return getattr(node.PREPARE_CLASS_CLONE(None), name)(**nested)
 
 
+def has_chunked_io(vae_model: Any) -> bool:
+    """Whether the model moves its input and result between RAM and its device piece by piece."""
+    return bool(getattr(vae_model, "comfy_has_chunked_io", False))
+
+
 def vae_output_dtype(vae: Any) -> torch.dtype:
     dtype: torch.dtype = vae.vae_output_dtype() if hasattr(vae, "vae_output_dtype") else torch.float32
     return dtype
 
 
 def formatted_latent(vae: Any, latent: torch.Tensor) -> Any:
-    """The last step of `VAE.encode`."""
+    """Does the last step of `VAE.encode`."""
     return vae.format_encoded(latent) if getattr(vae, "format_encoded", None) else latent
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Only CUDA has a class of error for it."""
-    said = (
-        isinstance(error, RuntimeError)
-        and not isinstance(error, StagehandError)
-        and _OUT_OF_MEMORY.search(str(error))
-    )
+    """Whether the error says so, by its class or, on devices other than CUDA, by its text."""
+    is_foreign = isinstance(error, RuntimeError) and not isinstance(error, StagehandError)
+    said = is_foreign and _OUT_OF_MEMORY.search(str(error))
     return isinstance(error, torch.cuda.OutOfMemoryError | MemoryError) or bool(said)
 
 

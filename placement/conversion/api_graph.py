@@ -13,7 +13,7 @@ Graph = dict[str, dict[str, Any]]
 
 
 def convert(graph: Any, install: Install) -> tuple[Graph, list[Skipped]]:
-    """Every node keeps its id. Added ones get the next free numbers."""
+    """Converts a graph. Every node keeps its id, and added ones get the next free numbers."""
     check_api_graph(graph)
     graph = copy.deepcopy(graph)
     links: dict[str, list[list[Any]]] = defaultdict(list)  # by the node that they come from

@@ -17,9 +17,8 @@ _STALE_PROPERTIES = ("cnr_id", "aux_id", "ver", "models", "ue_properties", "widg
 
 def values_of(node: Json, shape: Shape | None) -> Json:
     saved = node.get("widgets_values") or []
-    return (
-        saved if isinstance(saved, dict) else dict(zip(shape.widgets if shape else (), saved, strict=False))
-    )
+    names = shape.widgets if shape else ()
+    return saved if isinstance(saved, dict) else dict(zip(names, saved, strict=False))
 
 
 def face_of(replacement: Replacement) -> NewNode:
@@ -29,7 +28,7 @@ def face_of(replacement: Replacement) -> NewNode:
 
 
 def write(old: Json, replacement: Replacement, ids: Mapping[NewNode, Any], install: Install) -> list[Json]:
-    """Without links, and all but the face in a place that is only wished for."""
+    """Draws the nodes without links, and all but the face in a place that is only wished for."""
     values, face = values_of(old, install.shape(old["type"])), face_of(replacement)
     written = {}
     for new in replacement.nodes:

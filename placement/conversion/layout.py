@@ -28,7 +28,7 @@ class Box(NamedTuple):
 
 
 def pair(value: Any) -> list[float]:
-    """Older editors saved a position or size as {"0": x, "1": y}."""
+    """Reads a position or size, which older editors saved as {"0": x, "1": y}."""
     return [value["0"], value["1"]] if isinstance(value, dict) else list(value[:2])
 
 

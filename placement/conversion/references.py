@@ -38,7 +38,7 @@ class References:
                         self._tokens.setdefault(f"%{alias}.{value.name}%", (node, alias, name))
 
     def follow_into(self, graph: Json, host: Json) -> None:
-        """For a subgraph's node, once that subgraph is converted."""
+        """Updates a subgraph's node, once that subgraph is converted."""
         inner, outer, host_id = self._moves.get(host["type"], {}), self._moves_in(graph), str(host["id"])
         if entries := _promoted_by(host):
             host["properties"]["proxyWidgets"] = _followed(entries, inner)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from ..config import Stage
+from ..config import Tier
 from ..weights.members import TINY_VAES
 from .shapes import Install
 
@@ -32,7 +32,7 @@ class OldNode:
     settings_read: set[str] = field(default_factory=set)
 
     def setting(self, name: str, default: str) -> Any:
-        """An input that decides which nodes to make."""
+        """Reads an input that decides which nodes to make."""
         if name in self.open_inputs:
             raise Stays(f"Its {name} is set from elsewhere. Set it on the node itself, and convert again.")
         self.settings_read.add(name)
@@ -69,7 +69,7 @@ class Replacement:
 
     @property
     def nodes(self) -> list[NewNode]:
-        """Each after its sources."""
+        """The new nodes, each after its sources."""
         return list(dict.fromkeys(each for last, _ in self.outputs.values() for each in last.with_sources()))
 
     def moves(self, name: str) -> bool:
@@ -77,7 +77,7 @@ class Replacement:
 
 
 def replacement_for(node: OldNode, install: Install, in_graph: Set[str]) -> Replacement | None:
-    """None for a node that conversion has no business with. `in_graph` is every class in the workflow."""
+    """The nodes that replace this one, if any. `in_graph` is every class in the workflow."""
     shape, rule = install.shape_of(node.class_type), _RULES.get(node.class_type)
     if rule is None:
         for pattern, reason in _NO_RULE.items():
@@ -111,7 +111,7 @@ def _staged(class_type: str, node: OldNode, install: Install, **changes: Any) ->
 def _config(file: str, folder: str, part: str = "all", **settings: str) -> NewNode:
     inputs: dict[str, Any] = {"file": Moved(file), "folder": folder, "part": part}
     if settings:
-        automatic = {f"{stage.value}_{key}": "auto" for stage in Stage for key in ("device", "dtype")}
+        automatic = {f"{tier.value}_{key}": "auto" for tier in Tier for key in ("device", "dtype")}
         inputs["vram_config"] = NewNode("StagehandVRAMConfig", automatic | settings)
     return NewNode("StagehandModelConfig", inputs)
 
@@ -126,8 +126,8 @@ def _diffusion_model(node: OldNode, install: Install) -> Replacement:
     dtype, settings = node.setting("weight_dtype", "default"), {}
     if fp8 := re.fullmatch(r"fp8_(e4m3fn|e5m2)(_fast)?", str(dtype)):
         # Stock ignores "fast" on a card without fp8 products. In a VRAM Config that would be a blocker.
-        stages = list(Stage)[: 4 if fp8[2] and install.multiplies_fp8 else 3]
-        settings = {f"{stage.value}_dtype": f"float8_{fp8[1]}" for stage in stages}
+        tiers = list(Tier)[: 4 if fp8[2] and install.multiplies_fp8 else 3]
+        settings = {f"{tier.value}_dtype": f"float8_{fp8[1]}" for tier in tiers}
     elif dtype != "default":
         raise Stays(f"A VRAM Config has nothing like its weight_dtype, {dtype!s:.40}.")
     return Replacement({0: (_loader(_config("unet_name", "diffusion_models", "diffusion", **settings)), 0)})

@@ -49,6 +49,6 @@ _MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform =
 
 
 def trim() -> None:
-    """glibc keeps freed tensors for itself until it is asked to hand them back."""
+    """Has glibc hand back the freed tensors that it keeps for itself."""
     if _MALLOC_TRIM:
         _MALLOC_TRIM(0)

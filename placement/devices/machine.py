@@ -29,7 +29,7 @@ class Card:
 
     @property
     def size_gib(self) -> int:
-        """For comparing cards. Those of one nominal size differ by some MiB."""
+        """The nominal size, for comparing cards. Those of one nominal size differ by some MiB."""
         return math.ceil((self.total_bytes or 0) / GIB)
 
 

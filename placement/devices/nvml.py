@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def cards() -> list[Card]:
-    """Empty without the library or the driver. No card has a `device`: only torch knows that."""
+    """Lists the driver's cards, or none without it. No card has a `device`: only torch knows that."""
     try:
         import pynvml
     except ImportError:
@@ -50,7 +50,7 @@ def cards() -> list[Card]:
 
 
 def without_own(pids: tuple[int, ...] | None, has_context: bool) -> tuple[int, ...] | None:
-    """In a container the driver may list this process under its number on the host."""
+    """Drops this process, which in a container may be listed under its number on the host."""
     if pids is None:
         return None
     if has_context and len(pids) == 1:

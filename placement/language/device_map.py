@@ -14,23 +14,23 @@ from ..devices import cards, host
 from ..devices.machine import CPU, Machine
 from ..errors import Finding, StagehandError, status_of
 from ..planning import budget, wording
-from ..planning.roster import Roster, check_cpu_consent
+from ..planning.resolved_policy import ResolvedPolicy, check_cpu_consent
 from ..policy import Mode, Policy
 from ..units import mb, size_text
 from .sharding import Shards, locked_blocks, shard, size_of
 from .skeleton import Skeleton, read_skeleton
 
-Slot = int | str  # as Transformers names a device: a place in `visible_devices`, "mps" or "cpu"
+DeviceKey = int | str  # as Transformers names a device: a place in `visible_devices`, "mps" or "cpu"
 
 
 @dataclass(frozen=True)
 class DeviceMap:
     """A map that is not valid is empty."""
 
-    device_map: dict[str, Slot] = field(default_factory=dict)
-    max_memory: dict[Slot, int] = field(default_factory=dict)  # bytes
+    device_map: dict[str, DeviceKey] = field(default_factory=dict)
+    max_memory: dict[DeviceKey, int] = field(default_factory=dict)  # bytes
     visible_devices: list[str] = field(default_factory=list)
-    weight_bytes: dict[Slot, int] = field(default_factory=dict)
+    weight_bytes: dict[DeviceKey, int] = field(default_factory=dict)
     dtype: str | None = None
     blockers: tuple[Finding, ...] = ()
     warnings: tuple[Finding, ...] = ()
@@ -52,7 +52,7 @@ class DeviceMap:
 def plan_device_map(
     folder: str | os.PathLike[str], policy: Policy | None = None, machine: Machine | None = None
 ) -> DeviceMap:
-    """For this machine unless one is given. It reads no weights, and a fault in the input is a blocker."""
+    """Plans a device map from headers, for this machine unless one is given. Bad input is a blocker."""
     if missing := [name for name in ("accelerate", "transformers") if not importlib.util.find_spec(name)]:
         raise StagehandError(
             f'Device maps need {" and ".join(missing)}. In Stagehand\'s folder: pip install ".[language]"'
@@ -75,11 +75,11 @@ def this_machine() -> Machine:
 
 def _plan(skeleton: Skeleton, policy: Policy, machine: Machine) -> DeviceMap:
     try:
-        roster = Roster.of(machine, policy)
-        locked = locked_blocks(skeleton, roster.overrides)
+        resolved = ResolvedPolicy.of(machine, policy)
+        locked = locked_blocks(skeleton, resolved.overrides)
     except StagehandError as error:
         raise error.prefixed("Policy: ") from None
-    if roster.primary == CPU:
+    if resolved.primary == CPU:
         check_cpu_consent(policy, machine, "There is no GPU to use, which leaves the CPU")
     elif policy.allow_cpu:
         check_cpu_consent(policy, machine, "allow_cpu lets the model spill to the CPU")
@@ -89,12 +89,12 @@ def _plan(skeleton: Skeleton, policy: Policy, machine: Machine) -> DeviceMap:
             "buffers that a map cannot size. Set mode to single.",
             "unsupported_quantization",
         )
-    ceilings = _ceilings(roster, policy)
+    ceilings = _ceilings(resolved, policy)
     attempts = (shard(skeleton, each, locked) for each in _attempts(skeleton, ceilings, policy, locked))
     fitting = [each for each in attempts if each is not None]
     if not fitting:
         raise _too_large(skeleton, ceilings, policy, machine)
-    wanted = set(roster.eligible) if policy.require_all else set()
+    wanted = set(resolved.eligible) if policy.require_all else set()
     shards = next((each for each in fitting if wanted <= set(+size_of(skeleton, each))), None)
     if shards is None:
         raise StagehandError(
@@ -102,19 +102,19 @@ def _plan(skeleton: Skeleton, policy: Policy, machine: Machine) -> DeviceMap:
             "off, shorten eligible_devices, or set mode to auto.",
             "require_all",
         )
-    return _result(skeleton, shards, ceilings, roster)
+    return _result(skeleton, shards, ceilings, resolved)
 
 
-def _ceilings(roster: Roster, policy: Policy) -> dict[torch.device, int]:
+def _ceilings(resolved: ResolvedPolicy, policy: Policy) -> dict[torch.device, int]:
     """Largest card first. The model loads in a process of its own, so what ComfyUI holds is not free."""
-    machine, ceilings = roster.machine, {}
-    usable = roster.eligible if roster.spreads else (roster.primary,)
-    for device in (each for each in (*usable, *(device for _, device in roster.overrides)) if each != CPU):
+    machine, ceilings = resolved.machine, {}
+    usable = resolved.eligible if resolved.spreads else (resolved.primary,)
+    for device in (each for each in (*usable, *(device for _, device in resolved.overrides)) if each != CPU):
         card = machine.visible[device]
         free = card.total_bytes if card.free_bytes is None else card.free_bytes
         spoken_for = budget.CONTEXT_BYTES + policy.reserve_bytes + budget.caution_bytes(card)
         ceilings[device] = max(0, (free or 0) - spoken_for)
-    order = sorted(ceilings, key=lambda each: (-machine.visible[each].size_gib, each != roster.primary))
+    order = sorted(ceilings, key=lambda each: (-machine.visible[each].size_gib, each != resolved.primary))
     # With unified memory the CPU has nothing to add.
     has_cpu = policy.allow_cpu and machine.ram not in ceilings
     return {**{device: ceilings[device] for device in order}, **({CPU: policy.cpu_bytes} if has_cpu else {})}
@@ -146,7 +146,7 @@ def _attempts(
 def _too_large(
     skeleton: Skeleton, ceilings: Mapping[torch.device, int], policy: Policy, machine: Machine
 ) -> StagehandError:
-    rooms = " and ".join(
+    sizes = " and ".join(
         f"{size_text(size)} {wording.where(device, machine)}" for device, size in ceilings.items()
     )
     ways = ["Choose a smaller model"]
@@ -161,23 +161,23 @@ def _too_large(
         ways.append("turn on allow_cpu and give cpu_memory_mb a size")
     size = size_text(size_of(skeleton)[CPU])
     return StagehandError(
-        f"The model's {size} of weights do not fit, in whole blocks, into {rooms}. {', or '.join(ways)}.",
+        f"The model's {size} of weights do not fit, in whole blocks, into {sizes}. {', or '.join(ways)}.",
         "host_ram" if CPU in ceilings else "vram",
     )
 
 
 def _result(
-    skeleton: Skeleton, shards: Shards, ceilings: Mapping[torch.device, int], roster: Roster
+    skeleton: Skeleton, shards: Shards, ceilings: Mapping[torch.device, int], resolved: ResolvedPolicy
 ) -> DeviceMap:
     from accelerate.utils.modeling import clean_device_map
 
-    machine, sizes = roster.machine, size_of(skeleton, shards)
+    machine, sizes = resolved.machine, size_of(skeleton, shards)
     used = [device for device in ceilings if device in shards.values()]
     on_cards = [machine.visible[device] for device in used if device != CPU]
-    slots: dict[torch.device, Slot] = {
+    keys: dict[torch.device, DeviceKey] = {
         device: device.type if device.type in ("cpu", "mps") else index for index, device in enumerate(used)
     }
-    warnings = [*roster.notes, *(wording.foreign_finding(card) for card in on_cards if card.foreign_pids)]
+    warnings = [*resolved.notes, *(wording.foreign_finding(card) for card in on_cards if card.foreign_pids)]
     if on_cards and sizes[CPU]:
         message = (
             f"{size_text(sizes[CPU])} of weights stay in RAM and are copied for every token, which is slow."
@@ -189,10 +189,10 @@ def _result(
         )
         warnings.append(Finding("unknown_size", message))
     return DeviceMap(
-        dict(clean_device_map({name: slots[shards[name]] for name in skeleton.blocks()})),
-        {slots[device]: ceilings[device] for device in used},
+        dict(clean_device_map({name: keys[shards[name]] for name in skeleton.blocks()})),
+        {keys[device]: ceilings[device] for device in used},
         [card.uuid for card in on_cards],
-        {slots[device]: sizes[device] for device in used},
+        {keys[device]: sizes[device] for device in used},
         dtype_name(skeleton.dtype),
         warnings=tuple(warnings),
     )

@@ -15,7 +15,7 @@ Shards = dict[str, torch.device]  # by block
 
 
 def size_of(skeleton: Skeleton, shards: Shards | None = None) -> Counter[torch.device]:
-    """By device, with tied weights counted once. Without `shards`, all of it under the CPU."""
+    """Sums the weights by device, tied ones once. Without `shards`, all are under the CPU."""
     blocks = skeleton.blocks()
     placed = dict.fromkeys(blocks, CPU) if shards is None else shards
     tensors = {(device, id(each)): each for name, device in placed.items() for each in blocks[name]}
@@ -26,7 +26,7 @@ def size_of(skeleton: Skeleton, shards: Shards | None = None) -> Counter[torch.d
 
 
 def locked_blocks(skeleton: Skeleton, overrides: Sequence[tuple[Override, torch.device]]) -> Shards:
-    """A block takes those that share a weight with it along."""
+    """Finds the blocks that overrides place. Each takes those that share a weight with it along."""
     blocks = skeleton.blocks()
     locked: dict[str, tuple[Override, torch.device]] = {}
     for override, device in overrides:

@@ -53,11 +53,8 @@ def read_skeleton(folder: Path) -> Skeleton:
         if entry.dtype in (torch.float16, torch.bfloat16, torch.float32):
             stored[entry.dtype] += entry.size_bytes
     named = getattr(config, "dtype", None) or getattr(config, "torch_dtype", None)
-    dtype = (
-        named
-        if isinstance(named, torch.dtype)
-        else max(stored, key=stored.__getitem__, default=torch.float32)
-    )
+    commonest = max(stored, key=stored.__getitem__, default=torch.float32)
+    dtype = named if isinstance(named, torch.dtype) else commonest
     wide = set(getattr(model, "_keep_in_fp32_modules", None) or ()) if dtype == torch.float16 else set()
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point():

@@ -14,7 +14,6 @@ from ..units import GIB, MIB
 
 CARD_RESERVE_BYTES = DEFAULT_RESERVE_MB * MIB
 CONTEXT_BYTES = 512 * MIB  # of a card that this process has not used yet
-STAGING_BYTES = 64 * MIB
 _LITTLE_BYTES = 256 * MIB
 
 
@@ -70,7 +69,7 @@ def usable_bytes(machine: Machine, device: torch.device) -> int:
 
 
 class Bound(Enum):
-    """What sets a room's capacity."""
+    """What sets a budget's capacity."""
 
     DEVICE = "device"
     LIMIT = "limit"
@@ -78,46 +77,46 @@ class Bound(Enum):
 
 
 @dataclass(frozen=True)
-class Room:
+class Budget:
     """What one stage can have on a device, its model's present copies included."""
 
     spare_bytes: int  # with nothing evicted
-    budget_bytes: int  # with resting models evicted; optional weights stay within this
-    reach_bytes: int  # with the reserve used too; an estimate above this earns a warning
+    allowed_bytes: int  # with resting models evicted; optional weights stay within this
+    most_bytes: int  # with the reserve used too; an estimate above this earns a warning
     capacity_bytes: int  # with nothing else there at all; a lower bound above this is refused
     bound: Bound = Bound.DEVICE
 
     @property
     def fit_bytes(self) -> int:
-        """A stage that needs more looks for a smaller way. A little is not worth that, reserve or not."""
-        return min(self.reach_bytes, max(self.budget_bytes, _LITTLE_BYTES))
+        """The most that a stage takes before it looks for a smaller way. A little is not worth that."""
+        return min(self.most_bytes, max(self.allowed_bytes, _LITTLE_BYTES))
 
-    def capped(self, cap_bytes: int | None) -> Room:
-        """For a component that a Policy allows only so much RAM."""
+    def capped(self, cap_bytes: int | None) -> Budget:
+        """This budget for a component that a Policy allows only so much RAM."""
         if cap_bytes is None:
             return self
-        sizes = (self.spare_bytes, self.budget_bytes, self.reach_bytes, self.capacity_bytes)
-        spare, budget, reach, capacity = (min(size, cap_bytes) for size in sizes)
-        return Room(spare, budget, reach, capacity, Bound.POLICY if reach < self.reach_bytes else self.bound)
+        sizes = (self.spare_bytes, self.allowed_bytes, self.most_bytes, self.capacity_bytes)
+        spare, allowed, most, capacity = (min(size, cap_bytes) for size in sizes)
+        return Budget(spare, allowed, most, capacity, Bound.POLICY if most < self.most_bytes else self.bound)
 
 
-def room_of(
+def budget_of(
     usable_bytes: int, reserve_bytes: int, limit_bytes: int | None, other_bytes: int, resting_bytes: int
-) -> Room:
-    """`usable_bytes` is what the process can have in all, and `other_bytes` what it holds beside models."""
+) -> Budget:
+    """Works out a budget from what the process can have in all, and what it holds beside models."""
     capacity = usable_bytes if limit_bytes is None else min(usable_bytes, limit_bytes)
-    budget = min(usable_bytes - reserve_bytes, capacity) - other_bytes
+    allowed = min(usable_bytes - reserve_bytes, capacity) - other_bytes
     bound = Bound.LIMIT if capacity < usable_bytes else Bound.DEVICE
-    return Room(budget - resting_bytes, budget, capacity - other_bytes, capacity, bound)
+    return Budget(allowed - resting_bytes, allowed, capacity - other_bytes, capacity, bound)
 
 
-def room_on(
+def budget_on(
     machine: Machine,
     pool: torch.device,
     card_reserve_bytes: int,
     limit: Limit,
     other_bytes: int = 0,
     resting_bytes: int = 0,
-) -> Room:
+) -> Budget:
     reserve, limit_bytes = reserve_on(machine, pool, card_reserve_bytes), limit.on(pool, pool == machine.ram)
-    return room_of(usable_bytes(machine, pool), reserve, limit_bytes, other_bytes, resting_bytes)
+    return budget_of(usable_bytes(machine, pool), reserve, limit_bytes, other_bytes, resting_bytes)

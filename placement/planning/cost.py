@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
-from ..units import MIB
+from ..transfer_sizes import PIECE_BYTES
 
 MAX_LAYERS_AHEAD = 128
-PIECE_BYTES = 4 * MIB  # what is read or copied at once on the way through the staging ring
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class PassTime:
 
     @property
     def least_s(self) -> float:
-        """With perfect overlap."""
+        """The time with perfect overlap."""
         return max(self.compute_s, self.bus_s, self.reading_s)
 
 
@@ -85,9 +84,8 @@ def pass_time(traffic: Traffic, rates: Rates) -> PassTime:
             else:
                 if position % arena_bytes + size > arena_bytes:
                     position += -position % arena_bytes
-                while ranges and (
-                    ranges[0][0] < position + size - arena_bytes or len(ranges) > MAX_LAYERS_AHEAD
-                ):
+                oldest_kept = position + size - arena_bytes
+                while ranges and (ranges[0][0] < oldest_kept or len(ranges) > MAX_LAYERS_AHEAD):
                     room_at = max(room_at, freed_at.get(ranges.popleft()[1], due + stalled))
                 ranges.append((position, number))
                 position += size
@@ -101,9 +99,6 @@ def pass_time(traffic: Traffic, rates: Rates) -> PassTime:
             number += 1
 
     compute_s = operations / rates.compute
-    return PassTime(
-        compute_s + stalled - stalled_before,
-        compute_s,
-        sum(fetch.size_bytes for fetch in fetches) / rates.bus,
-        sum(fetch.size_bytes / read_rates[fetch.route] for fetch in fetches),
-    )
+    bus_s = sum(fetch.size_bytes for fetch in fetches) / rates.bus
+    reading_s = sum(fetch.size_bytes / read_rates[fetch.route] for fetch in fetches)
+    return PassTime(compute_s + stalled - stalled_before, compute_s, bus_s, reading_s)

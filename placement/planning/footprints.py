@@ -9,24 +9,24 @@ from typing import Any
 
 import torch
 
-from ..config import Keyword, Limit, Stage
+from ..config import Keyword, Limit, Tier
 from ..errors import Finding
-from .visits import Call
+from ..measures import Call, Peak
 
-Place = torch.device | Keyword
+TierDevice = torch.device | Keyword
 
 
 @dataclass(frozen=True)
-class Places:
-    """A component's holding stages on one machine."""
+class TierDevices:
+    """The devices of the three tiers in which a file's weights wait."""
 
-    offload: Place
-    onload: Place
-    preparing: Place
+    offload: TierDevice
+    onload: TierDevice
+    preparing: TierDevice
 
-    def moved(self, old: torch.device, new: torch.device) -> Places:
-        stages = (self.offload, self.onload, self.preparing)
-        return Places(*(new if place == old else place for place in stages))
+    def moved(self, old: torch.device, new: torch.device) -> TierDevices:
+        tiers = (self.offload, self.onload, self.preparing)
+        return TierDevices(*(new if tier_device == old else tier_device for tier_device in tiers))
 
     @property
     def may_wait_in_ram(self) -> bool:
@@ -37,7 +37,7 @@ class Places:
 class LayerFootprint:
     name: str
     title: str  # of its file
-    places: Places
+    tiers: TierDevices
     held_bytes: int
     resident_bytes: int  # on the compute device, where it is held with its patches merged
     cast_bytes: int = 0  # for a copy in the dtype that its module has
@@ -71,27 +71,13 @@ class Way(Enum):
 
 
 @dataclass(frozen=True)
-class Moment:
-    """The peak of one part of a pass, weights left out."""
-
-    tensor_bytes: int = 0
-    padded_bytes: int = 0  # with the workspace of its kernels
-
-    def plus(self, size_bytes: int) -> Moment:
-        return Moment(self.tensor_bytes + size_bytes, self.padded_bytes + size_bytes)
-
-    def or_more(self, other: Moment) -> Moment:
-        return Moment(max(self.tensor_bytes, other.tensor_bytes), max(self.padded_bytes, other.padded_bytes))
-
-
-@dataclass(frozen=True)
-class Working:
+class WorkingMemory:
     """The working memory of one way to do a stage."""
 
     estimate: Estimate = Estimate.UNKNOWN
     way: Way = Way.WHOLE
-    peak: Moment = Moment()
-    layers: Mapping[str, Moment] | None = None  # for each layer that runs; None if that is not known
+    peak: Peak = field(default_factory=Peak)
+    layers: Mapping[str, Peak] | None = None  # for each layer that runs; None if that is not known
     least_bytes: int = 0  # a lower bound on the compute device
     result_bytes: int = 0  # stays in RAM
     host_bytes: int = 0  # the result with its passing copies
@@ -103,7 +89,7 @@ class Working:
 
     @property
     def is_forced(self) -> bool:
-        """By lack of memory, unlike tiles that the workflow asks for."""
+        """Whether lack of memory chose this way, unlike tiles that the workflow asks for."""
         return self.way is Way.SPLIT or self.piece_size is not None
 
 
@@ -116,8 +102,8 @@ class ComponentFootprint:
     weight_bytes: int
     managed: bool
     device: torch.device
-    places: Places | None = None  # of its largest file
-    dtypes: Mapping[Stage, str] = field(default_factory=dict)
+    tiers: TierDevices | None = None  # of its largest file
+    dtypes: Mapping[Tier, str] = field(default_factory=dict)
     is_free: bool = False  # for a Policy to put on any card
     why: str = ""  # it computes there, if a Policy has a say
     cap_bytes: int | None = None  # the RAM that a Policy allows it
@@ -130,7 +116,7 @@ class StageFootprint:
     kind: str
     title: str  # starts a sentence: "Decoding 1280x704x121"
     device: torch.device
-    ways: Iterable[Working]  # best first; later ones are looked at only when those before do not fit
+    ways: Iterable[WorkingMemory]  # best first; later ones are looked at only when those before do not fit
     components: tuple[str, ...] = ()  # on the compute device; a managed one comes first
     layers: tuple[LayerFootprint, ...] = ()  # of the managed one
     loras: tuple[str, ...] = ()
@@ -141,7 +127,7 @@ class StageFootprint:
 
 
 @dataclass(frozen=True)
-class Release:
+class ReleaseStep:
     """A Release node. It empties these components."""
 
     components: frozenset[str]
@@ -150,7 +136,7 @@ class Release:
 @dataclass(frozen=True)
 class Workload:
     components: Mapping[str, ComponentFootprint]
-    steps: tuple[StageFootprint | Release, ...]
+    steps: tuple[StageFootprint | ReleaseStep, ...]
     limit: Limit = field(default_factory=Limit)
     blockers: tuple[Finding, ...] = ()
     warnings: tuple[Finding, ...] = ()

@@ -1,4 +1,4 @@
-"""The peak of a pass: its activations, with the passing copies of the layers that run at that moment."""
+"""The peak of a pass: its activations, with the passing copies of the layers that run just then."""
 
 from collections import Counter
 from collections.abc import Container, Sequence
@@ -7,8 +7,9 @@ from itertools import takewhile
 import torch
 
 from ..devices.machine import CPU
-from .footprints import LayerFootprint, Moment, Working
-from .homes import Homes
+from ..measures import Peak
+from .footprints import LayerFootprint, WorkingMemory
+from .layer_map import LayerDevices
 from .visits import Visit
 
 
@@ -22,51 +23,49 @@ def outsized_merges(layers: Sequence[LayerFootprint]) -> frozenset[str]:
 
 def peak_of(
     layers: Sequence[LayerFootprint],
-    homes: Homes,
+    device_map: LayerDevices,
     compute: torch.device,
-    working: Working,
+    working: WorkingMemory,
     visits: Sequence[Visit],
     merged_first: Container[str],
     arena_bytes: int,
     cast_buffer_bytes: int,
-) -> Moment:
-    """With the cast buffer and without the arena, whose size is 0 here unless it is on the compute device."""
+) -> Peak:
+    """The peak with the cast buffer and without the arena, which is 0 unless on the compute device."""
     on_cpu = compute == CPU
     borrowers = {layer.name for layer in layers if layer.borrows}
     # Buffers are made when a layer first needs them, which is after a text encoder's embedding table.
     early = set(takewhile(lambda name: name not in borrowers, working.layers or ())) if working.once else ()
-    running: dict[str, Moment] = {}
+    running: dict[str, Peak] = {}
     kept_bytes: Counter[str] = Counter()  # from one call of a visit to the next
     loading_bytes = 0
 
-    for layer, home in zip(layers, homes, strict=True):
-        is_resident = home == compute
+    for layer, device in zip(layers, device_map, strict=True):
+        is_resident = device == compute
         is_in_arena = layer.borrows and layer.held_bytes <= arena_bytes
         own_bytes = 0 if is_resident or layer.by_rows or is_in_arena else layer.held_bytes
         cast_bytes = 0 if cast_buffer_bytes and layer.borrows else layer.cast_bytes
         copy_bytes, merge_bytes = own_bytes + cast_bytes + layer.unpack_bytes, layer.merge_bytes
 
         stays_merged = is_resident and merge_bytes and layer.merges_once
-        if stays_merged or (layer.waits_merged and home is not None and not on_cpu):
+        if stays_merged or (layer.waits_merged and device is not None and not on_cpu):
             if layer.name not in merged_first:  # it is still merged before anything runs
-                loading_bytes = max(
-                    loading_bytes, merge_bytes + (copy_bytes if is_resident else layer.held_bytes)
-                )
+                unmerged_bytes = copy_bytes if is_resident else layer.held_bytes
+                loading_bytes = max(loading_bytes, merge_bytes + unmerged_bytes)
             merge_bytes = 0
-        moment = working.peak if working.layers is None else working.layers.get(layer.name)
-        if moment and not stays_merged:
+        during = working.peak if working.layers is None else working.layers.get(layer.name)
+        if during and not stays_merged:
             unmade_bytes = arena_bytes + cast_buffer_bytes if layer.name in early else 0
-            running[layer.name] = moment.plus(copy_bytes + merge_bytes - unmade_bytes)
+            running[layer.name] = during.plus(copy_bytes + merge_bytes - unmade_bytes)
             prepared_bytes = layer.cast_bytes + layer.wide_bytes * on_cpu
-            kept_bytes[layer.name] = max(
-                own_bytes, prepared_bytes, layer.resident_bytes if merge_bytes else 0
-            )
+            merged_bytes = layer.resident_bytes if merge_bytes else 0
+            kept_bytes[layer.name] = max(own_bytes, prepared_bytes, merged_bytes)
 
-    moments = [working.peak, *running.values(), Moment().plus(loading_bytes - (0 if on_cpu else arena_bytes))]
+    peaks = [working.peak, *running.values(), Peak().plus(loading_bytes - (0 if on_cpu else arena_bytes))]
     for visit in visits:
         if visit.beside:
             others_bytes = sum(kept_bytes[name] for name in visit.beside)
-            moments.append(running.get(visit.layer, Moment()).plus(others_bytes))
-            moments.append(working.peak.plus(others_bytes + kept_bytes[visit.layer]))
-    peak = Moment(max(each.tensor_bytes for each in moments), max(each.padded_bytes for each in moments))
+            peaks.append(running.get(visit.layer, Peak()).plus(others_bytes))
+            peaks.append(working.peak.plus(others_bytes + kept_bytes[visit.layer]))
+    peak = Peak(max(each.tensor_bytes for each in peaks), max(each.padded_bytes for each in peaks))
     return peak.plus(cast_buffer_bytes)

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from ..config import Keyword, Limit, Role, Stage
+from ..config import Keyword, Limit, Role, Tier
 from ..devices.machine import Machine
 from ..errors import Finding, status_of
 from ..units import mb
 from .cost import Traffic
-from .footprints import ComponentFootprint, Place, StageFootprint, Way, Working
+from .footprints import ComponentFootprint, StageFootprint, TierDevice, Way, WorkingMemory
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Eviction:
 @dataclass(frozen=True)
 class PlannedStage:
     footprint: StageFootprint
-    working: Working
+    working: WorkingMemory
     usage: Mapping[torch.device, Usage]
     streamed_bytes: int
     evictions: tuple[Eviction, ...]
@@ -49,7 +49,7 @@ class PlannedStage:
 @dataclass(frozen=True)
 class PlannedComponent:
     footprint: ComponentFootprint
-    places: Mapping[Stage, Place]  # with `auto` decided: where most of it is
+    tiers: Mapping[Tier, TierDevice]  # with `auto` decided: where most of it is
     reason: str
 
 
@@ -83,8 +83,8 @@ class Plan:
             "summary": {"staged": bool(models) and all(model.managed for model in models)},
         }
 
-    def _id(self, place: Place) -> str:
-        return place.value if isinstance(place, Keyword) else self.machine.id_of(place)
+    def _id(self, device: TierDevice) -> str:
+        return device.value if isinstance(device, Keyword) else self.machine.id_of(device)
 
     def _component_json(self, component: PlannedComponent) -> dict[str, Any]:
         footprint = component.footprint
@@ -96,8 +96,8 @@ class Plan:
             "managed": footprint.managed,
             "device": self._id(footprint.device),
             "stages": {
-                stage.value: {"device": self._id(place), "dtype": footprint.dtypes.get(stage)}
-                for stage, place in component.places.items()
+                tier.value: {"device": self._id(device), "dtype": footprint.dtypes.get(tier)}
+                for tier, device in component.tiers.items()
             },
             "reason": component.reason,
         }

@@ -22,12 +22,12 @@ def rounding_steps(stored: torch.dtype, dtypes: Iterable[torch.dtype]) -> list[t
 
 
 def dtypes_for_weight(
-    stage_dtypes: Iterable[torch.dtype], weight_dtype: torch.dtype, model_dtype: torch.dtype
+    tier_dtypes: Iterable[torch.dtype], weight_dtype: torch.dtype, model_dtype: torch.dtype
 ) -> list[torch.dtype]:
-    """The stage dtypes that apply to a weight, given the dtypes that ComfyUI built it and its model in.
+    """The tier dtypes that apply to a weight, given the dtypes that ComfyUI built it and its model in.
 
-    ComfyUI keeps sensitive layers in float32 and leaves some out of fp8; the stages do the same.
+    ComfyUI keeps sensitive layers in float32 and leaves some out of fp8; the tiers do the same.
     """
     if not weight_dtype.is_floating_point or (weight_dtype == torch.float32 != model_dtype):
         return []
-    return [dtype for dtype in stage_dtypes if dtype not in FP8_DTYPES or weight_dtype in FP8_DTYPES]
+    return [dtype for dtype in tier_dtypes if dtype not in FP8_DTYPES or weight_dtype in FP8_DTYPES]

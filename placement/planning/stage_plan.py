@@ -10,15 +10,16 @@ import torch
 
 from ..config import Keyword
 from ..devices.machine import CPU
-from .budget import STAGING_BYTES, Bound, Room, allowance
+from ..transfer_sizes import STAGING_BYTES
+from .budget import Bound, Budget, allowance
 from .cost import Traffic
-from .footprints import LayerFootprint, Places, Working
-from .homes import Homes, find_homes, offload_copy, spread
+from .footprints import LayerFootprint, TierDevices, WorkingMemory
+from .layer_map import LayerDevices, map_layers, offload_copy, spread
 from .peak import outsized_merges, peak_of
 from .streaming import Streaming, fastest, least_arena_bytes, traffic_of
 from .visits import MAX_OPEN_VISITS, Visit, operations_of, visits_of
 
-_PLENTY = Room(1 << 60, 1 << 60, 1 << 60, 1 << 60)
+_PLENTY = Budget(1 << 60, 1 << 60, 1 << 60, 1 << 60)
 
 
 class Cause(Enum):
@@ -41,8 +42,8 @@ class Shortfall:
 
 @dataclass(frozen=True)
 class StagePlan:
-    working: Working
-    holders: tuple[frozenset[torch.device], ...]  # for each layer; empty means only its file
+    working: WorkingMemory
+    copy_devices: tuple[frozenset[torch.device], ...]  # for each layer; empty means only its file
     weight_bytes: Mapping[torch.device, int]
     working_bytes: Mapping[torch.device, int]  # tensors and streaming buffers
     allowance_bytes: Mapping[torch.device, int]
@@ -68,15 +69,15 @@ class StagePlan:
 
 
 def devices_of(layers: Sequence[LayerFootprint], compute: torch.device) -> set[torch.device]:
-    return devices_among({id(layer.places): layer.places for layer in layers}.values(), compute)
+    return devices_among({id(layer.tiers): layer.tiers for layer in layers}.values(), compute)
 
 
-def devices_among(places: Iterable[Places], compute: torch.device) -> set[torch.device]:
-    named = {place for each in places for place in (each.offload, each.onload, each.preparing)}
-    return {compute, CPU} | {place for place in named if isinstance(place, torch.device)}
+def devices_among(tiers: Iterable[TierDevices], compute: torch.device) -> set[torch.device]:
+    named = {device for each in tiers for device in (each.offload, each.onload, each.preparing)}
+    return {compute, CPU} | {device for device in named if isinstance(device, torch.device)}
 
 
-def unbounded(layers: Sequence[LayerFootprint], compute: torch.device, working: Working) -> StagePlan:
+def unbounded(layers: Sequence[LayerFootprint], compute: torch.device, working: WorkingMemory) -> StagePlan:
     """The stage as it would be with room for everything."""
     return plan_stage(layers, compute, dict.fromkeys(devices_of(layers, compute), _PLENTY), [working])
 
@@ -84,8 +85,8 @@ def unbounded(layers: Sequence[LayerFootprint], compute: torch.device, working: 
 def plan_stage(
     layers: Sequence[LayerFootprint],
     compute: torch.device,
-    rooms: Mapping[torch.device, Room],
-    ways: Iterable[Working],
+    budgets: Mapping[torch.device, Budget],
+    ways: Iterable[WorkingMemory],
     unified: bool = False,
 ) -> StagePlan:
     """The first way that fits, else the one that comes closest. With `unified`, RAM is the card's."""
@@ -95,7 +96,7 @@ def plan_stage(
         # RAM that only holds the result is the same in every way.
         is_result = compute != ram and plan.working.host_bytes < plan.working.result_bytes * 1.25
         needed = (each for each in plan.needed_bytes.items() if not (is_result and each[0] == ram))
-        return sum(max(0, size - rooms[device].fit_bytes) for device, size in needed)
+        return sum(max(0, size - budgets[device].fit_bytes) for device, size in needed)
 
     def faults(plan: StagePlan) -> tuple[bool, int]:
         return bool(plan.refusal), len(plan.shortfalls)
@@ -104,12 +105,12 @@ def plan_stage(
         """Speed has no say in the way, so only the chosen one is worth the search."""
         if compute.type != "cuda" or plan.refusal or not plan.arena_bytes:
             return plan
-        attempt = _Attempt(layers, compute, ram, rooms, plan.working)
+        attempt = _Attempt(layers, compute, ram, budgets, plan.working)
         return attempt.plan(attempt.fastest_streaming())
 
     plans = []
     for working in ways:
-        plans.append(plan := _Attempt(layers, compute, ram, rooms, working).plan())
+        plans.append(plan := _Attempt(layers, compute, ram, budgets, working).plan())
         if plan.refusal.cause is Cause.RESULT if plan.refusal else not excess_bytes(plan):
             return tuned(plan)
     closest = min(plans, key=lambda plan: (faults(plan), excess_bytes(plan)))
@@ -123,52 +124,53 @@ class _Attempt:
     layers: Sequence[LayerFootprint]
     compute: torch.device
     ram: torch.device
-    rooms: Mapping[torch.device, Room]
-    working: Working
+    budgets: Mapping[torch.device, Budget]
+    working: WorkingMemory
 
     def plan(self, streaming: Streaming | None = None) -> StagePlan:
         layers, compute = self.layers, self.compute
-        homes, arena = self._place(streaming or self._least_streaming)
-        weights = self._weights(homes)
-        streamed = [layer for layer, home in zip(layers, homes, strict=True) if home != compute]
-        arena = min(arena, self._borrowed_bytes(homes))
+        device_map, arena = self._map_layers(streaming or self._least_streaming)
+        weights = self._weights(device_map)
+        streamed = [layer for layer, device in zip(layers, device_map, strict=True) if device != compute]
+        arena = min(arena, self._borrowed_bytes(device_map))
         # Reading ahead is the first thing to give up.
-        device = self._arena_device
-        if arena and weights[device] + self._busy(homes, arena)[device] > self.rooms[device].reach_bytes:
-            left = self.rooms[device].reach_bytes - weights[device] - self._busy(homes, 0)[device]
-            arena = max(0, min(arena, left))
+        lender = self._arena_device
+        left = self.budgets[lender].most_bytes - weights[lender]
+        if arena and self._busy(device_map, arena)[lender] > left:
+            arena = max(0, min(arena, left - self._busy(device_map, 0)[lender]))
 
-        working, padding = self._beside_weights(homes, arena)
+        working, padding = self._beside_weights(device_map, arena)
         working[compute] = max(working[compute], self._first_merges_bytes - weights[compute])
         busy = working + padding
         needed = weights + busy
-        holders = []
-        for layer, home in zip(layers, homes, strict=True):
-            devices = set() if home is None else {home}
+        copy_devices = []
+        for layer, device in zip(layers, device_map, strict=True):
+            devices = set() if device is None else {device}
             wish = offload_copy(layer, self.ram)
-            if wish not in (None, home, compute) and (
-                weights[wish] + busy[wish] + layer.held_bytes <= self.rooms[wish].spare_bytes
+            if wish not in (None, device, compute) and (
+                weights[wish] + busy[wish] + layer.held_bytes <= self.budgets[wish].spare_bytes
             ):
                 weights[wish] += layer.held_bytes
                 devices.add(wish)
-            holders.append(frozenset(devices))
-        on_disk = sum(layer.held_bytes for layer, devices in zip(layers, holders, strict=True) if not devices)
+            copy_devices.append(frozenset(devices))
+        pairs = zip(layers, copy_devices, strict=True)
+        on_disk = sum(layer.held_bytes for layer, devices in pairs if not devices)
         return StagePlan(
             self.working,
-            tuple(holders),
+            tuple(copy_devices),
             dict(+weights),
             dict(working),
             dict(padding),
             dict(needed),
             dict((weights + busy) | self._after_offload()),
-            traffic_of(layers, self.working, self._visits, homes, compute, arena),
+            traffic_of(layers, self.working, self._visits, device_map, compute, arena),
             self._cast_buffer_bytes,
-            MAX_OPEN_VISITS if self._keeps_values(homes, arena) else 1,
+            MAX_OPEN_VISITS if self._keeps_values(device_map, arena) else 1,
             self._merged_first,
             self._first_merges_bytes,
             sum(layer.held_bytes for layer in streamed),
             on_disk,
-            any(size > self.rooms[device].spare_bytes for device, size in needed.items()),
+            any(size > self.budgets[device].spare_bytes for device, size in needed.items()),
             self._refusals() or self._overruns(needed),
         )
 
@@ -177,17 +179,17 @@ class _Attempt:
         if not operations_of(self.working.calls):
             return least
 
-        def needed(streaming: Streaming) -> tuple[Homes, Counter[torch.device]]:
-            homes, arena = self._place(streaming)
-            return homes, self._weights(homes) + self._busy(homes, arena)
+        def needed(streaming: Streaming) -> tuple[LayerDevices, Counter[torch.device]]:
+            device_map, arena = self._map_layers(streaming)
+            return device_map, self._weights(device_map) + self._busy(device_map, arena)
 
-        def homes_with(streaming: Streaming) -> Homes | None:
-            homes, sizes = needed(streaming)
-            fits = (size <= max(self.rooms[at].budget_bytes, at_least[at]) for at, size in sizes.items())
-            return homes if all(fits) else None
+        def device_map_for(streaming: Streaming) -> LayerDevices | None:
+            device_map, sizes = needed(streaming)
+            fits = (size <= max(self.budgets[at].allowed_bytes, at_least[at]) for at, size in sizes.items())
+            return device_map if all(fits) else None
 
         _, at_least = needed(least)
-        return fastest(self.layers, self.working, self._visits, self.compute, least, homes_with)
+        return fastest(self.layers, self.working, self._visits, self.compute, least, device_map_for)
 
     @cached_property
     def _least_streaming(self) -> Streaming:
@@ -201,9 +203,8 @@ class _Attempt:
     @cached_property
     def _first_merges_bytes(self) -> int:
         first = [layer for layer in self.layers if layer.name in self._merged_first]
-        return sum(layer.held_bytes for layer in first) + max(
-            (layer.merge_bytes for layer in first), default=0
-        )
+        largest_merge = max((layer.merge_bytes for layer in first), default=0)
+        return sum(layer.held_bytes for layer in first) + largest_merge
 
     @cached_property
     def _visits(self) -> list[Visit]:
@@ -220,78 +221,66 @@ class _Attempt:
         running = self.working.layers
         if self.compute != CPU:
             return 0
-        users = (
-            layer for layer in self.layers if layer.borrows and (running is None or layer.name in running)
-        )
+        users = (each for each in self.layers if each.borrows and (running is None or each.name in running))
         return max((layer.cast_bytes + layer.wide_bytes for layer in users), default=0)
 
-    def _place(self, streaming: Streaming, stop_at_first_miss: bool = False) -> tuple[Homes, int]:
-        """The homes, and the arena that they need."""
+    def _map_layers(self, streaming: Streaming, stop_at_first_miss: bool = False) -> tuple[LayerDevices, int]:
+        """The device of each layer, and the arena that this needs."""
         if self._is_all_resident:
             return [self.compute] * len(self.layers), 0
 
-        def beside_layers_from(home: torch.device | None) -> Homes:
-            busy = self._busy([home] * len(self.layers), streaming.arena_bytes)
-            return self._homes_beside(busy, streaming.order, stop_at_first_miss)
+        def beside_layers_from(device: torch.device | None) -> LayerDevices:
+            busy = self._busy([device] * len(self.layers), streaming.arena_bytes)
+            return self._map_beside(busy, streaming.order, stop_at_first_miss)
 
         # Layers that wait merged need no room for merging during the pass. Those in their file do.
-        if (
-            not stop_at_first_miss
-            and self.compute != self.ram
-            and any(each.waits_merged for each in self.layers)
-        ):
-            homes = beside_layers_from(self.ram)
-            if all(home or not layer.merge_bytes for layer, home in zip(self.layers, homes, strict=True)):
-                return homes, streaming.arena_bytes
+        may_wait_merged = self.compute != self.ram and any(each.waits_merged for each in self.layers)
+        if may_wait_merged and not stop_at_first_miss:
+            device_map = beside_layers_from(self.ram)
+            pairs = zip(self.layers, device_map, strict=True)
+            if all(device or not layer.merge_bytes for layer, device in pairs):
+                return device_map, streaming.arena_bytes
         return beside_layers_from(None), streaming.arena_bytes
 
     @cached_property
     def _is_all_resident(self) -> bool:
-        resident: Homes = [self.compute] * len(self.layers)
-        return self._homes_beside(self._busy(resident, 0), range(len(self.layers)), False) == resident
+        resident: LayerDevices = [self.compute] * len(self.layers)
+        return self._map_beside(self._busy(resident, 0), range(len(self.layers)), False) == resident
 
-    def _homes_beside(
+    def _map_beside(
         self, busy: Counter[torch.device], order: Sequence[int], stop_at_first_miss: bool
-    ) -> Homes:
-        left = {device: room.budget_bytes - busy[device] for device, room in self.rooms.items()}
-        return find_homes(self.layers, self.compute, self.ram, left, order, stop_at_first_miss)
+    ) -> LayerDevices:
+        left = {device: budget.allowed_bytes - busy[device] for device, budget in self.budgets.items()}
+        return map_layers(self.layers, self.compute, self.ram, left, order, stop_at_first_miss)
 
-    def _keeps_values(self, homes: Homes, arena: int) -> bool:
+    def _keeps_values(self, device_map: LayerDevices, arena: int) -> bool:
         """Whether layers that take turns keep theirs, which is given up along with reading ahead."""
-        return arena >= self._least_streaming.arena_bytes or arena >= self._borrowed_bytes(homes)
+        return arena >= self._least_streaming.arena_bytes or arena >= self._borrowed_bytes(device_map)
 
-    def _borrowed_bytes(self, homes: Homes) -> int:
-        pairs = zip(self.layers, homes, strict=True)
-        return sum(layer.held_bytes for layer, home in pairs if layer.borrows and home != self.compute)
+    def _borrowed_bytes(self, device_map: LayerDevices) -> int:
+        pairs = zip(self.layers, device_map, strict=True)
+        return sum(layer.held_bytes for layer, device in pairs if layer.borrows and device != self.compute)
 
-    def _weights(self, homes: Homes) -> Counter[torch.device]:
+    def _weights(self, device_map: LayerDevices) -> Counter[torch.device]:
         weights: Counter[torch.device] = Counter()
-        for layer, home in zip(self.layers, homes, strict=True):
-            if home is not None:
-                weights[home] += layer.bytes_on(home, self.compute)
+        for layer, device in zip(self.layers, device_map, strict=True):
+            if device is not None:
+                weights[device] += layer.bytes_on(device, self.compute)
         return weights
 
-    def _busy(self, homes: Homes, arena: int) -> Counter[torch.device]:
-        working, padding = self._beside_weights(homes, arena)
+    def _busy(self, device_map: LayerDevices, arena: int) -> Counter[torch.device]:
+        working, padding = self._beside_weights(device_map, arena)
         return working + padding
 
     def _beside_weights(
-        self, homes: Homes, arena: int
+        self, device_map: LayerDevices, arena: int
     ) -> tuple[Counter[torch.device], Counter[torch.device]]:
         """Working memory and its allowance, by device."""
         working, compute = self.working, self.compute
         lent, spare = arena if self._arena_device == compute else 0, allowance(compute)
-        visits = self._visits if self._keeps_values(homes, arena) else ()
-        peak = peak_of(
-            self.layers,
-            homes,
-            compute,
-            working,
-            visits,
-            self._merged_first,
-            lent,
-            self._cast_buffer_bytes,
-        )
+        visits = self._visits if self._keeps_values(device_map, arena) else ()
+        buffers = lent, self._cast_buffer_bytes
+        peak = peak_of(self.layers, device_map, compute, working, visits, self._merged_first, *buffers)
         padded = int(peak.padded_bytes * (1 + spare.share)) + spare.fixed_bytes
         padded += min(spare.gap_bytes, working.peak.tensor_bytes)
         sizes, padding = Counter({compute: peak.tensor_bytes}), Counter({compute: padded - peak.tensor_bytes})
@@ -308,10 +297,10 @@ class _Attempt:
     def _after_offload(self) -> Counter[torch.device]:
         sizes: Counter[torch.device] = Counter()
         for layer in self.layers:
-            if isinstance(place := layer.places.offload, torch.device):
-                sizes[place] += layer.bytes_on(place, self.compute)
+            if isinstance(device := layer.tiers.offload, torch.device):
+                sizes[device] += layer.bytes_on(device, self.compute)
         sizes[self.ram] += self.working.result_bytes
-        return Counter({device: min(size, self.rooms[device].spare_bytes) for device, size in sizes.items()})
+        return Counter({each: min(size, self.budgets[each].spare_bytes) for each, size in sizes.items()})
 
     def _refusals(self) -> tuple[Shortfall, ...]:
         """Lower bounds, each of which only falls as any device grows."""
@@ -319,22 +308,22 @@ class _Attempt:
         required: Counter[torch.device] = Counter()
         titles: dict[torch.device, str] = {}
         largest, largest_title = 0, ""
-        has_demands = any(layer.places.onload not in (Keyword.AUTO, Keyword.DISK) for layer in self.layers)
-        homes: Homes = [None] * len(self.layers)
+        has_demands = any(layer.tiers.onload not in (Keyword.AUTO, Keyword.DISK) for layer in self.layers)
+        device_map: LayerDevices = [None] * len(self.layers)
         if has_demands:
-            homes, _ = self._place(self._least_streaming, stop_at_first_miss=True)
-        for layer, home in zip(self.layers, homes, strict=True):
+            device_map, _ = self._map_layers(self._least_streaming, stop_at_first_miss=True)
+        for layer, device in zip(self.layers, device_map, strict=True):
             if layer.fixture:
                 required[compute] += layer.resident_bytes
-            elif home is not None and home == layer.places.onload:
-                required[home] += layer.bytes_on(home, compute)
-                titles.setdefault(home, layer.title)
+            elif device is not None and device == layer.tiers.onload:
+                required[device] += layer.bytes_on(device, compute)
+                titles.setdefault(device, layer.title)
             runs = working.layers is None or layer.name in working.layers
-            if runs and not (layer.fixture or layer.by_rows) and not home == layer.places.onload == compute:
+            if runs and not (layer.fixture or layer.by_rows) and not device == layer.tiers.onload == compute:
                 largest, largest_title = max((largest, largest_title), (layer.held_bytes, layer.title))
 
         refusals = []
-        for device, room in sorted(self.rooms.items(), key=lambda item: str(item[0])):
+        for device, budget in sorted(self.budgets.items(), key=lambda item: str(item[0])):
             bounds = [(Cause.ONLOAD, 0, titles[device])] if device in titles else []
             if device == compute:
                 bounds.append((Cause.LAYER, largest, largest_title))
@@ -343,19 +332,20 @@ class _Attempt:
             if device == compute:
                 bounds.append((Cause.WORKING, working.least_bytes, titles.get(device, "")))
             for cause, beside, title in bounds:
-                least, capacity = required[device] + beside, max(room.capacity_bytes, 0)
+                least, capacity = required[device] + beside, max(budget.capacity_bytes, 0)
                 if least > capacity:
-                    refusals.append(Shortfall(device, cause, least, capacity, True, room.bound, title))
+                    refusals.append(Shortfall(device, cause, least, capacity, True, budget.bound, title))
                     break
         return tuple(refusals)
 
     def _overruns(self, needed: Mapping[torch.device, int]) -> tuple[Shortfall, ...]:
         overruns = []
         for device, size in sorted(needed.items(), key=lambda item: str(item[0])):
-            if size > (room := self.rooms[device]).reach_bytes:
+            if size > (budget := self.budgets[device]).most_bytes:
                 is_result = device == self.ram and 2 * self.working.host_bytes >= size
-                cause = (
-                    Cause.RESULT if is_result else Cause.WORKING if device == self.compute else Cause.ONLOAD
+                cause = Cause.WORKING if device == self.compute else Cause.ONLOAD
+                cause = Cause.RESULT if is_result else cause
+                overruns.append(
+                    Shortfall(device, cause, size, max(budget.most_bytes, 0), False, budget.bound)
                 )
-                overruns.append(Shortfall(device, cause, size, max(room.reach_bytes, 0), False, room.bound))
         return tuple(overruns)

@@ -10,8 +10,8 @@ import torch
 from ..devices.machine import CPU
 from ..units import GIB, MIB
 from .cost import Fetch, Rates, Route, Traffic, pass_time
-from .footprints import LayerFootprint, Working
-from .homes import Homes, spread
+from .footprints import LayerFootprint, WorkingMemory
+from .layer_map import LayerDevices, spread
 from .visits import Visit, operations_of
 
 # About an RTX 4070 on PCIe 4.0 x16 with an NVMe drive.
@@ -42,40 +42,39 @@ def least_arena_bytes(sizes: Sequence[int]) -> int:
 
 def traffic_of(
     layers: Sequence[LayerFootprint],
-    working: Working,
+    working: WorkingMemory,
     visits: Sequence[Visit],
-    homes: Homes,
+    device_map: LayerDevices,
     compute: torch.device,
     arena_bytes: int,
 ) -> Traffic:
-    """RAM is taken to be page-locked, and another card to copy by way of it."""
+    """Lists a pass's fetches. RAM is taken to be page-locked, and another card to copy by way of it."""
     routes = {None: Route.DISK, CPU: Route.PINNED}
     streamed = {
-        layer.name: (layer.held_bytes, routes.get(home, Route.PAGEABLE))
-        for layer, home in zip(layers, homes, strict=True)
-        if home != compute
+        layer.name: (layer.held_bytes, routes.get(device, Route.PAGEABLE))
+        for layer, device in zip(layers, device_map, strict=True)
+        if device != compute
     }
-    fetches = [
-        Fetch(*streamed[each.layer], each.start, each.end) for each in visits if each.layer in streamed
-    ]
+    fetched = (each for each in visits if each.layer in streamed)
+    fetches = [Fetch(*streamed[each.layer], each.start, each.end) for each in fetched]
     return Traffic(operations_of(working.calls), fetches, arena_bytes, working.once)
 
 
 def fastest(
     layers: Sequence[LayerFootprint],
-    working: Working,
+    working: WorkingMemory,
     visits: Sequence[Visit],
     compute: torch.device,
     least: Streaming,
-    homes_with: Callable[[Streaming], Homes | None],
+    device_map_for: Callable[[Streaming], LayerDevices | None],
 ) -> Streaming:
-    """`least` unless something else is faster. `homes_with` gives None for a choice that does not fit."""
+    """Finds what is faster than `least`, if anything. `device_map_for` is None for what does not fit."""
 
     def seconds(choice: Streaming) -> tuple[float, float]:
         """Geometric means over the rates: of the time, and of the time with perfect overlap."""
-        if (homes := homes_with(choice)) is None:
+        if (device_map := device_map_for(choice)) is None:
             return math.inf, math.inf
-        traffic = traffic_of(layers, working, visits, homes, compute, choice.arena_bytes)
+        traffic = traffic_of(layers, working, visits, device_map, compute, choice.arena_bytes)
         times = [pass_time(traffic, rates) for rates in _TRIED_RATES]
         root = 1 / len(times)
         return math.prod(t.seconds for t in times) ** root, math.prod(t.least_s for t in times) ** root

@@ -6,17 +6,10 @@ needs its weights brought and prepared once.
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+
+from ..measures import Call
 
 MAX_OPEN_VISITS = 3  # the layers of a gated feed-forward
-
-
-class Call(NamedTuple):
-    """Operations are the multiplications and additions of matrix products, convolutions and attention."""
-
-    layer: str
-    operations: int = 0
-    operations_after: int = 0  # until the next call
 
 
 @dataclass

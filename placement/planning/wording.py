@@ -7,7 +7,7 @@ from ..devices.machine import CPU, Card, Machine
 from ..errors import Finding
 from ..units import size_text
 from .budget import Bound, caution_bytes
-from .footprints import Places, Way, Working
+from .footprints import TierDevices, Way, WorkingMemory
 from .stage_plan import Cause, Shortfall, StagePlan
 
 
@@ -18,7 +18,7 @@ def where(device: torch.device, machine: Machine) -> str:
 def shortfall_finding(
     shortfall: Shortfall, title: str, advice: str, machine: Machine, node_id: str | None
 ) -> Finding:
-    """`title` names the stage, and `advice` says how it gets by with less working memory."""
+    """Words a shortfall. `title` names the stage, and `advice` says how it gets by with less."""
     in_ram = shortfall.device == machine.ram
     figures = (
         f"needs {'at least' if shortfall.certain else 'about'} {size_text(shortfall.needed_bytes)} "
@@ -54,13 +54,12 @@ def foreign_finding(card: Card) -> Finding:
 
 
 def picture_text(frames: int, height: int, width: int) -> str:
-    return "\N{MULTIPLICATION SIGN}".join(
-        map(str, (width, height, frames) if frames > 1 else (width, height))
-    )
+    sizes = (width, height, frames) if frames > 1 else (width, height)
+    return "\N{MULTIPLICATION SIGN}".join(map(str, sizes))
 
 
 def way_finding(
-    working: Working, title: str, device: torch.device, machine: Machine, node_id: str | None
+    working: WorkingMemory, title: str, device: torch.device, machine: Machine, node_id: str | None
 ) -> Finding:
     size = picture_text(*working.piece_size) if working.piece_size else ""
     effect = {
@@ -68,9 +67,8 @@ def way_finding(
         Way.BANDED: f"works in bands of {size}, which leave no seams but can move the result's last bits",
         Way.TILED: f"uses blended tiles of {size}, which change the picture",
     }[working.way]
-    return Finding(
-        working.way.value, f"{title} does not fit {where(device, machine)} whole, so it {effect}.", node_id
-    )
+    message = f"{title} does not fit {where(device, machine)} whole, so it {effect}."
+    return Finding(working.way.value, message, node_id)
 
 
 def holdings(plan: StagePlan, machine: Machine) -> str:
@@ -78,26 +76,24 @@ def holdings(plan: StagePlan, machine: Machine) -> str:
     return ", ".join([*held, f"{size_text(plan.disk_bytes)} streamed from disk"] if plan.disk_bytes else held)
 
 
-def reason(plan: StagePlan, places: Places, compute: torch.device, machine: Machine) -> str:
-    """Why a managed component is where it is during its stage, and where it goes afterwards."""
+def reason(plan: StagePlan, tiers: TierDevices, compute: torch.device, machine: Machine) -> str:
+    """Says why a managed component is where it is during its stage, and where it goes afterwards."""
     on_compute = where(compute, machine)
     working = size_text(plan.working_bytes.get(compute, 0) + plan.allowance_bytes.get(compute, 0))
-    if Keyword.AUTO not in (places.onload, places.preparing) and places.preparing in (
-        Keyword.DISK,
-        places.onload,
-    ):
+    is_named = Keyword.AUTO not in (tiers.onload, tiers.preparing)
+    if is_named and tiers.preparing in (Keyword.DISK, tiers.onload):
         why = "as its VRAM Config says"
     elif not plan.streamed_bytes:
         why = f"because all of it fits {on_compute} beside {working} of working memory"
-    elif places.preparing not in (Keyword.AUTO, compute):
+    elif tiers.preparing not in (Keyword.AUTO, compute):
         why = "as far as the devices that it may use have room"
     else:
         why = f"because no more fits {on_compute} beside {working} of working memory"
-        if plan.disk_bytes and places.onload is Keyword.AUTO and compute != machine.ram:
+        if plan.disk_bytes and tiers.onload is Keyword.AUTO and compute != machine.ram:
             why += ", and RAM is full too"
-    if isinstance(places.offload, torch.device):
-        rest = f"It rests {where(places.offload, machine)}, as its VRAM Config says."
-    elif places.offload is Keyword.DISK:
+    if isinstance(tiers.offload, torch.device):
+        rest = f"It rests {where(tiers.offload, machine)}, as its VRAM Config says."
+    elif tiers.offload is Keyword.DISK:
         rest = "Its memory is returned afterwards, as its VRAM Config says."
     else:
         rest = "It stays until a stage needs the room, so that the next run need not read it."

@@ -9,14 +9,12 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from ..devices.machine import CPU
 from ..errors import StagehandError
 from ..planning.stage_plan import StagePlan
 from ..planning.visits import visits_of
 from .cast_buffer import CastBuffer
-from .host_memory import allocate, empty_like
 from .layer import Layer
-from .ledger import Surroundings
+from .ledger import MemoryBackend
 from .order import LayerOrder
 from .slot import Slot
 from .stopwatch import Stopwatch
@@ -31,13 +29,12 @@ class Binder:
         self,
         layers: list[Layer],
         open_stream: Callable[[LayerOrder], Stream | None],
-        surroundings: Surroundings,
+        backend: MemoryBackend,
     ) -> None:
-        self._outside_forward = surroundings.outside_forward
+        self._outside_forward = backend.outside_forward
         self.stopwatch = Stopwatch()
         self._stream: Stream | None = None
-        self._cast_buffer: CastBuffer | None = None
-        self._cast_buffer_bytes = 0
+        self._cast_buffer = CastBuffer()
         self._layers = layers
         self._open_stream = open_stream
         self._opened = False
@@ -49,7 +46,7 @@ class Binder:
         self.unbind_all()
 
     def follow(self, plan: StagePlan) -> None:
-        self._cast_buffer_bytes = plan.cast_buffer_bytes
+        self._cast_buffer = CastBuffer(plan.cast_buffer_bytes)
         self._order.open_visits = plan.open_visits
         if calls := plan.working.calls:
             borrowers = {layer.name for layer in self._layers if layer.borrows}
@@ -57,27 +54,27 @@ class Binder:
 
     def buffer_bytes(self, device: torch.device) -> int:
         arena = self._stream.size_bytes if self._stream and self._stream.device == device else 0
-        return arena + (self._cast_buffer.size_bytes if self._cast_buffer and device == CPU else 0)
+        return arena + self._cast_buffer.bytes_on(device)
 
     def bind_resident(self) -> None:
-        """For a long run: layers that need no work per call stay bound and unhooked, as in a stock model."""
+        """Binds and unhooks the layers that need no work per call, as in a stock model."""
         for layer in self._layers:
             slots = layer.slots
             is_ready = all(slot.ready or (layer.fixture and not slot.overlay) for slot in slots)
-            if is_ready and not (self._cast_buffer_bytes and layer.narrow_weight()):
+            if is_ready and not self._cast_buffer.widens(layer):
                 self._unhook(layer)
                 for slot in slots:
                     slot.bind(slot.value())
 
     @contextmanager
     def called(self, layer: Layer) -> Iterator[None]:
-        """For code that does a layer's work without calling its module."""
+        """Binds a layer for code that does its work without calling its module."""
         self._enter(layer, ())
         yield
         self._leave(layer, ())
 
     def forget_values(self) -> None:
-        """For when patches change between the calls of a visit."""
+        """Ends every visit, for when patches change between the calls of one."""
         for layer in list(self._visiting):
             self._end_visit(layer)
 
@@ -88,11 +85,12 @@ class Binder:
             self._hook(layer)
 
     def unbind_all(self) -> None:
-        """Also mends what a cancel left: ComfyUI's is a BaseException, which skips torch's closing hooks."""
+        """Unbinds every layer and closes the stream, also after a cancel has skipped torch's hooks."""
         self._depth.clear()
         for layer in self._layers:
             self.unbind(layer)
-        stream, self._stream, self._cast_buffer, self._opened = self._stream, None, None, False
+        self._cast_buffer.close()
+        stream, self._stream, self._opened = self._stream, None, False
         if stream:
             stream.close()
         self._visiting.clear()
@@ -105,7 +103,7 @@ class Binder:
             return None
         if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in args):
             raise StagehandError(
-                f"{layer.component.title} comes from a Stagehand Loader, which cannot train: a layer's "
+                f"{layer.file.title} comes from a Stagehand Loader, which cannot train: a layer's "
                 "weights are gone before the backward pass. Load this model with a stock loader."
             )
         slots = layer.slots
@@ -113,9 +111,9 @@ class Binder:
             self._bind_borrowed(layer, slots, args)
         elif args and (table := layer.table()):
             with self.stopwatch.timing(table.device):
-                wanted, places = args[0].unique(return_inverse=True)
+                wanted, positions = args[0].unique(return_inverse=True)
                 table.bind(table.rows(wanted))
-            return places, *args[1:]
+            return positions, *args[1:]
         else:
             with self._timing(slots):
                 for slot in slots:
@@ -133,23 +131,15 @@ class Binder:
                 self._end_visit(other)
         if layer not in self._visiting:
             with self._timing(slots):
-                self._visiting[layer] = self._prepared(layer, slots, args)
+                self._visiting[layer] = self._prepared(layer, args)
         for slot, value in self._visiting[layer].items():
             slot.bind(value)
 
-    def _prepared(self, layer: Layer, slots: list[Slot], args: tuple[Any, ...]) -> dict[Slot, torch.Tensor]:
+    def _prepared(self, layer: Layer, args: tuple[Any, ...]) -> dict[Slot, torch.Tensor]:
         if not self._opened:
             self._stream, self._opened = self._open_stream(self._order), True
-            self._cast_buffer = CastBuffer(self._cast_buffer_bytes) if self._cast_buffer_bytes else None
         fetched = self._stream.acquire(layer.name) if self._stream else {}
-        memory = self._cast_buffer.lend(layer) if self._cast_buffer else allocate
-        values = {slot: slot.value(fetched.get(slot), memory) for slot in slots}
-        is_wide = self._cast_buffer and args and getattr(args[0], "dtype", None) == torch.float32
-        if is_wide and (narrow := layer.narrow_weight()) and values[narrow].is_cpu:
-            # Exact, so ComfyUI's own cast would give the same.
-            wide = empty_like(values[narrow], torch.float32, memory).copy_(values[narrow])
-            values[narrow] = torch.nn.Parameter(wide, False)
-        return values
+        return self._cast_buffer.values(layer, fetched, args)
 
     def _leave(self, layer: Layer, args: tuple[Any, ...]) -> None:
         self._depth[layer] = max(0, self._depth.get(layer, 0) - 1)
@@ -162,8 +152,7 @@ class Binder:
         self._visiting.pop(layer, None)
         if self._stream:
             self._stream.release(layer.name)
-        if self._cast_buffer:
-            self._cast_buffer.release(layer)
+        self._cast_buffer.release(layer)
 
     def _hook(self, layer: Layer) -> None:
         module = layer.module()

@@ -24,7 +24,7 @@ def leaves(tensor: Any) -> list[Any]:
 
 
 def form_of(like: Any, is_parameter: bool, requires_grad: bool) -> Form:
-    """It keeps none of the tensor's memory."""
+    """Gives the function that makes such a tensor from plain ones. It keeps none of its memory."""
     if not hasattr(like, "__tensor_flatten__"):
         return partial(_plain, is_parameter, requires_grad)
     names, context = like.__tensor_flatten__()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import mmap
 import sys
-import weakref
 from collections.abc import Callable
 
 import torch
@@ -29,9 +28,6 @@ class Pages(mmap.mmap):
             self.unpin()
 
 
-_BY_ADDRESS: weakref.WeakValueDictionary[int, Pages] = weakref.WeakValueDictionary()
-
-
 def allocate(size_bytes: int, pinnable: bool = False) -> torch.Tensor:
     """Uninitialised bytes, aligned to at least 64. Only whole pages can be locked, however few the bytes."""
     pages = _map(size_bytes) if size_bytes >= (1 if pinnable else _MIN_MAPPED_BYTES) else None
@@ -41,18 +37,18 @@ def allocate(size_bytes: int, pinnable: bool = False) -> torch.Tensor:
     buffer = torch.frombuffer(memoryview(pages), dtype=torch.uint8)
     if pinnable:
         pages.address = buffer.data_ptr()
-        _BY_ADDRESS[pages.address] = pages
+        buffer.untyped_storage().stagehand_pages = pages  # type: ignore[attr-defined]
     return buffer
 
 
 def allocate_briefly(size_bytes: int) -> torch.Tensor:
-    """From the heap, which needs no fresh pages for one temporary after another."""
+    """Allocates from the heap, which needs no fresh pages for one temporary after another."""
     return torch.empty(size_bytes, dtype=torch.uint8, device=CPU)
 
 
 def pages_of(tensor: torch.Tensor) -> Pages | None:
-    """None unless the tensor is in a buffer that was allocated as pinnable."""
-    return _BY_ADDRESS.get(tensor.untyped_storage().data_ptr()) if tensor.is_cpu else None
+    """The pages that the tensor is in, if they were allocated as pinnable."""
+    return getattr(tensor.untyped_storage(), "stagehand_pages", None) if tensor.is_cpu else None
 
 
 def is_pinned(tensor: torch.Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""The unit that moves: a module's own weights, without those of its children."""
+"""What moves as one: a module's own weights, without those of its children."""
 
 import math
 import weakref
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from ..devices.machine import CPU
-from ..planning.footprints import LayerFootprint, Places
+from ..planning.footprints import LayerFootprint, TierDevices
 from ..units import MIB
 from ..weights.unpacking import scratch_bytes
 from .arena import aligned
@@ -21,23 +21,23 @@ _MERGE_BYTES_PER_ELEMENT = 12
 
 
 @dataclass(frozen=True)
-class Component:
-    """The weights that one file gives a model, and where they wait."""
+class FileTiers:
+    """Where the weights that one file gives a model wait."""
 
     title: str
-    places: Places
+    devices: TierDevices
 
 
 class Layer:
     def __init__(
-        self, name: str, module: torch.nn.Module, slots: list[Slot], component: Component, only_casts: bool
+        self, name: str, module: torch.nn.Module, slots: list[Slot], file: FileTiers, only_casts: bool
     ) -> None:
         """`only_casts` says that the module does no more to its weight than cast it to its input's dtype."""
         self._only_casts = only_casts
         self.name = name
         self.module = weakref.ref(module)
         self.all_slots = slots
-        self.component = component
+        self.file = file
         # Only these are known never to keep or return a view of a weight, so only they may borrow a
         # buffer that is reused after the call.
         self.borrows = (
@@ -73,8 +73,8 @@ class Layer:
         slot = next((slot for slot in self.slots if slot.name == "weight" and slot.is_plain), None)
         return slot if slot and slot.weights[0].source.dtype.itemsize < _WIDE_BYTES else None
 
-    def footprint(self, places: Places, to_patch: Container[str] = ()) -> LayerFootprint:
-        """`to_patch` names weights that will get a patch, as the model's state dict does."""
+    def footprint(self, tiers: TierDevices, to_patch: Container[str] = ()) -> LayerFootprint:
+        """Measures the layer. `to_patch` names weights that will get a patch, as a state dict does."""
         slots = self.slots
         patched = [slot for slot in slots if slot.patch or f"{self.name}.{slot.name}" in to_patch]
         packed = [slot for slot in slots if slot.is_packed]
@@ -82,8 +82,8 @@ class Layer:
         whole = [] if by_rows else slots
         return LayerFootprint(
             name=self.name,
-            title=self.component.title,
-            places=places,
+            title=self.file.title,
+            tiers=tiers,
             held_bytes=sum(slot.held_bytes for slot in slots),
             resident_bytes=sum(
                 slot.ready_bytes if slot in patched and slot not in packed else slot.held_bytes

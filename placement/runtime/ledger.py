@@ -1,26 +1,34 @@
 """The one account of what the pack's models hold, and who gives way to whom."""
 
-from __future__ import annotations
-
 import weakref
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Protocol
+from typing import Generic, Protocol, TypeVar
 
 import torch
 
 from ..config import Limit
 from ..devices.machine import CPU
-from ..planning.budget import Room, room_of
+from ..planning.budget import Budget, budget_of
 from .meter import used_bytes
 from .pinning import PinAccount
 
-if TYPE_CHECKING:
-    from .residency import Residency
+
+class Evictable(Protocol):
+    """A model, as the ledger sees it."""
+
+    running: bool
+
+    def bytes_on(self, device: torch.device) -> int: ...
+
+    def give_way(self, device: torch.device, size_bytes: float) -> int: ...
 
 
-class Surroundings(Protocol):
+M = TypeVar("M", bound=Evictable)
+
+
+class MemoryBackend(Protocol):
     """What the ledger needs from the program around it."""
 
     @property
@@ -32,7 +40,7 @@ class Surroundings(Protocol):
     def reserve_bytes(self, device: torch.device) -> int: ...
 
     def return_memory(self) -> None:
-        """Hand freed memory back to the operating system and the driver."""
+        """Hands freed memory back to the operating system and the driver."""
 
     def cancelled(self) -> bool: ...
 
@@ -43,42 +51,42 @@ class Surroundings(Protocol):
     def pins(self) -> PinAccount: ...
 
 
-class Ledger:
-    def __init__(self, surroundings: Surroundings) -> None:
-        self.surroundings = surroundings
+class Ledger(Generic[M]):
+    def __init__(self, backend: MemoryBackend) -> None:
+        self.backend = backend
         self.limit = Limit()  # of the run that is under way, or else the last one
         self.reserves: Mapping[torch.device, int] = {}  # what that run leaves free on each device
         # Least recently used first. Weak, because a model's memory goes with its last user.
-        self._models: weakref.WeakKeyDictionary[Residency, None] = weakref.WeakKeyDictionary()
+        self._models: weakref.WeakKeyDictionary[M, None] = weakref.WeakKeyDictionary()
 
     @property
-    def models(self) -> list[Residency]:
+    def models(self) -> list[M]:
         return list(self._models)
 
-    def touch(self, model: Residency) -> None:
+    def touch(self, model: M) -> None:
         self._models.pop(model, None)
         self._models[model] = None
 
     def pool(self, device: torch.device) -> set[torch.device]:
         """The devices that draw on the same memory as this one."""
-        shared = {CPU, self.surroundings.ram}
+        shared = {CPU, self.backend.ram}
         return shared if device in shared else {device}
 
     def limit_on(self, device: torch.device) -> int | None:
         is_ram = CPU in self.pool(device)
-        return self.limit.on(self.surroundings.ram if is_ram else device, is_ram)
+        return self.limit.on(self.backend.ram if is_ram else device, is_ram)
 
     def reserve_bytes(self, device: torch.device) -> int:
-        return self.reserves[device] if device in self.reserves else self.surroundings.reserve_bytes(device)
+        return self.reserves[device] if device in self.reserves else self.backend.reserve_bytes(device)
 
-    def beside_bytes(self, model: Residency, device: torch.device) -> int:
+    def beside_bytes(self, model: M, device: torch.device) -> int:
         """What the process holds there that is not this model's."""
         pool = self.pool(device)
         held = sum(other.bytes_on(each) for other in self.models if other is not model for each in pool)
         return max(held, sum(used_bytes(each) - model.bytes_on(each) for each in pool))
 
-    def room(self, model: Residency, device: torch.device, coming_bytes: int = 0) -> Room:
-        """`coming_bytes` are promised to others, who have not taken them yet."""
+    def budget(self, model: M, device: torch.device, coming_bytes: int = 0) -> Budget:
+        """What the model can have now. `coming_bytes` are promised to others, and not yet taken."""
         pool = self.pool(device)
         own, resting, running = 0, 0, 0
         for other in self.models:
@@ -91,21 +99,16 @@ class Ledger:
                 resting += size
         fixed = max(running, sum(map(used_bytes, pool)) - own - resting)
         device = CPU if CPU in pool else device
-        attainable = self.surroundings.free_bytes(device) + own + resting
+        attainable = self.backend.free_bytes(device) + own + resting
         reserve = self.reserve_bytes(device)
-        room = room_of(attainable + fixed, reserve, self.limit_on(device), fixed + coming_bytes, resting)
-        return replace(room, capacity_bytes=min(room.capacity_bytes - running, attainable))
+        budget = budget_of(attainable + fixed, reserve, self.limit_on(device), fixed + coming_bytes, resting)
+        return replace(budget, capacity_bytes=min(budget.capacity_bytes - running, attainable))
 
-    def evict(self, device: torch.device, size_bytes: int, keep: Residency) -> int:
-        """Free that much on the device from resting models, and no more. Returns what was freed."""
+    def evict(self, device: torch.device, size_bytes: int, keep: M) -> int:
+        """Frees that much on the device from resting models, and no more. Returns what was freed."""
         freed = 0
         for model in self.models:
             for each in self.pool(device):
                 if freed < size_bytes and model is not keep and not model.running and model.bytes_on(each):
                     freed += model.give_way(each, size_bytes - freed)
         return freed
-
-    def offload_all(self, keep: Container[Residency] = (), refill: bool = True) -> None:
-        for model in self.models:
-            if model not in keep:
-                model.offload(refill=refill)

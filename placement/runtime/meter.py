@@ -16,7 +16,7 @@ _LEAST_SECONDS, _MOST_SECONDS, _SHARE_OF_AGE = 0.02, 0.1, 0.01
 
 
 def used_bytes(device: torch.device) -> int:
-    """In RAM, the process's growth. On a card, torch's tensors."""
+    """What the process uses: in RAM its growth, and on a card torch's tensors."""
     if device == CPU:
         return PROCESS.growth_bytes()
     backend = _backend(device)
@@ -40,8 +40,8 @@ class Meter:
         self._thread = threading.Thread(target=self._sample, name="stagehand-meter", daemon=True)
         self._thread.start()
 
-    def watch(self, devices: Collection[torch.device]) -> None:
-        """Only cards that the stage uses, so that no other gets a context."""
+    def include(self, devices: Collection[torch.device]) -> None:
+        """Measures these devices too. A card that the stage does not use must not get a context."""
         for device in set(devices) - self._counted - self._sampled.keys():
             if hasattr(_backend(device), "reset_peak_memory_stats"):
                 _backend(device).reset_peak_memory_stats(device)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ..devices.machine import CPU
-from ..planning.budget import STAGING_BYTES
+from ..transfer_sizes import STAGING_BYTES
 from ..units import KIB
 from ..weights.source import Held, Source
 from .forms import Values
@@ -30,7 +30,7 @@ class Move(NamedTuple):
 
     @property
     def turn(self) -> tuple[bool, bool]:
-        """Layers that leave a device go first, to make room for those that arrive."""
+        """Sorts layers that leave a device first, to make room for those that arrive."""
         return not self.now - self.wanted, bool(self.wanted - self.now)
 
 
@@ -44,7 +44,7 @@ class Mover:
         self._closing = ExitStack()
 
     def move(self, moves: Sequence[Move]) -> None:
-        """Complete on return. A cancel stops the filling, but not the dropping."""
+        """Makes the moves, and waits for them. A cancel stops the filling, but not the dropping."""
         under_way: deque[tuple[Iterator[int], int]] = deque()
 
         def advance(steps: Iterator[int]) -> None:
@@ -123,6 +123,5 @@ class Mover:
 
 def _is_for_readers(source: Source) -> bool:
     """Handing over a small read takes longer than making it. Nor would a reader wait for a GPU's work."""
-    return source.size_bytes >= _MIN_HANDED_BYTES and not (
-        isinstance(source, Held) and not source.tensor.is_cpu
-    )
+    is_on_gpu = isinstance(source, Held) and not source.tensor.is_cpu
+    return source.size_bytes >= _MIN_HANDED_BYTES and not is_on_gpu

@@ -10,7 +10,7 @@ from typing import Protocol
 
 import torch
 
-from ..planning.budget import STAGING_BYTES
+from ..transfer_sizes import STAGING_BYTES
 from .host_memory import Pages, pages_of
 
 log = logging.getLogger(__name__)
@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 class PinAccount(Protocol):
     """The count of page-locked memory that the pack shares with the program around it."""
+
+    own_bytes: int  # the pack's part of it
 
     def left_bytes(self, wanted_bytes: int) -> int:
         """How much more may be locked, once idle models of that program have made room for the wish."""
@@ -30,18 +32,16 @@ class PinAccount(Protocol):
 class Pinner:
     """Locks buffers for one card, within the account and within a limit on the pack's total."""
 
-    pinned_bytes = 0
-
     def __init__(self, card: torch.device, account: PinAccount, limit_bytes: int | None) -> None:
         self._card, self._account, self._limit_bytes = card, account, limit_bytes
         self._is_refused = False
         self._pinned: list[weakref.ref[Pages]] = []
 
     def left_bytes(self, wanted_bytes: int) -> int:
-        """Below 0 if the pack has more than a limit that has since been lowered."""
+        """How much more may be locked. Below 0 if the pack is above a limit that was since lowered."""
         if self._limit_bytes is None:
             return self._account.left_bytes(wanted_bytes)
-        within_limit = self._limit_bytes - Pinner.pinned_bytes
+        within_limit = self._limit_bytes - self._account.own_bytes
         return min(within_limit, self._account.left_bytes(min(wanted_bytes, within_limit)))
 
     def pin_weights(self, wanted: Iterable[torch.Tensor], others: Iterable[torch.Tensor] = ()) -> None:
@@ -62,8 +62,8 @@ class Pinner:
                 left_bytes -= len(pages)
                 continue
             # The driver's own limit is lower, and the ring must be within it.
-            most_bytes = Pinner.pinned_bytes - STAGING_BYTES
-            while self._pinned and Pinner.pinned_bytes > most_bytes:
+            most_bytes = self._account.own_bytes - STAGING_BYTES
+            while self._pinned and self._account.own_bytes > most_bytes:
                 if (latest := self._pinned.pop()()) is not None:
                     _unpin(latest)
 
@@ -77,7 +77,6 @@ class Pinner:
         with torch.cuda.device(self._card):
             if self._account.pin(alias):
                 pages.unpin = partial(_release, self._account, alias, self._card)
-                Pinner.pinned_bytes += len(pages)
                 return True
             # CUDA keeps the failure for the next kernel launch, so spend it on one that does not matter.
             with contextlib.suppress(RuntimeError):
@@ -104,6 +103,5 @@ def _unpin(pages: Pages) -> None:
 
 
 def _release(account: PinAccount, alias: torch.Tensor, card: torch.device) -> None:
-    Pinner.pinned_bytes -= alias.numel()
     torch.cuda.synchronize(card)
     account.unpin(alias)

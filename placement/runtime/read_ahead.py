@@ -25,7 +25,7 @@ class ReadAhead:
         self._thread.start()
 
     def stop(self) -> None:
-        """Returns once no file is open."""
+        """Stops, and returns once no file is open."""
         self._stopped.set()
         self._thread.join()
 

@@ -29,11 +29,13 @@ class StageReport:
     def came_to(self, way: Way) -> None:
         self.way = max(self.way, way, key=list(Way).index)
 
+    def ran_out(self, turning_to: Way = Way.WHOLE) -> None:
+        self.out_of_memory += 1
+        self.came_to(turning_to)
+
     @property
     def overrun_bytes(self) -> dict[str, int]:
-        over = {
-            device: self.measured_bytes.get(device, 0) - limit for device, limit in self.limit_bytes.items()
-        }
+        over = {name: self.measured_bytes.get(name, 0) - limit for name, limit in self.limit_bytes.items()}
         return {device: size for device, size in over.items() if size > 0}
 
 

@@ -1,4 +1,4 @@
-"""One model's weights, moving between its stages."""
+"""One component's weights, moving between its tiers."""
 
 from __future__ import annotations
 
@@ -16,12 +16,13 @@ from ..config import Limit
 from ..devices.machine import CPU
 from ..errors import StagehandError
 from ..planning import stage_plan
-from ..planning.footprints import LayerFootprint, Places, Working
-from ..planning.homes import offload_holders, spread
+from ..planning.footprints import LayerFootprint, TierDevices, WorkingMemory
+from ..planning.layer_map import offload_devices, spread
 from ..planning.stage_plan import StagePlan
 from ..planning.streaming import least_arena_bytes
 from ..weights.file import WeightFile
 from .binder import Binder
+from .host_memory import is_pinned
 from .layer import Layer
 from .ledger import Ledger
 from .moving import Move, Mover
@@ -45,42 +46,44 @@ class Residency:
         files: Sequence[WeightFile],
         device: torch.device,
         limit: Limit,
-        ledger: Ledger,
+        ledger: Ledger[Any],
     ) -> None:
         self.layers = layers
-        self._components = list({id(layer.component): layer.component for layer in layers}.values())
+        self._file_tiers = list({id(layer.file): layer.file for layer in layers}.values())
         self.files = files
         self.limit = limit  # of its Loader
         self.device = self._configured_device = device  # where it computes, or last did
-        self.plan: StagePlan | None = None  # None in the offload stage
+        self.plan: StagePlan | None = None  # None in the offload tier
         # What has been worked out from the slots since one of them last changed.
         self._derived: dict[Hashable, Any] = {}
         for layer in layers:
             for slot in layer.all_slots:
                 slot.on_change = self._derived.clear
         self._compute_on(device)
-        self.assign(device)
+        self.set_execution_device(device)
         self.running = False
-        self.is_announced = False  # a pass of it is about to run, or is running
-        self.patched_by: weakref.ref[Any] | None = None  # the patcher whose patches its slots have
         self._moving_s = 0.0
-        self._ledger = ledger
+        self.ledger = ledger
         owner = weakref.proxy(self)  # no cycle, so that the memory goes when the model does
-        self._binder = Binder(layers, lambda order: owner._open_stream(order), ledger.surroundings)
+        self._binder = Binder(layers, lambda order: owner._open_stream(order), ledger.backend)
         ledger.touch(self)
 
     @property
     def title(self) -> str:
-        return " + ".join(dict.fromkeys(each.title for each in self._components))
+        return " + ".join(dict.fromkeys(each.title for each in self._file_tiers))
 
     @property
     def waited_s(self) -> float:
         """How long compute has stood still for this model's weights, in all."""
         return self._moving_s + self._binder.stopwatch.seconds
 
-    def assign(self, device: torch.device, cap_bytes: int | None = None) -> None:
+    @property
+    def is_pinned(self) -> bool:
+        return any(map(is_pinned, self._tensors_in_ram()))
+
+    def set_execution_device(self, device: torch.device, cap_bytes: int | None = None) -> None:
         """Sets where it computes unless a node says otherwise, and the most RAM that it may take for that."""
-        self.home, self._cap_bytes = device, cap_bytes
+        self.execution_device, self._cap_bytes = device, cap_bytes
         if self.plan is None and device != self.device:
             self._compute_on(device)
 
@@ -88,21 +91,21 @@ class Residency:
         held = self._memo(("bytes", device), lambda: sum(layer.bytes_on(device) for layer in self.layers))
         return self._binder.buffer_bytes(device) + held
 
-    def holders(self) -> list[set[torch.device]]:
+    def copy_devices(self) -> list[set[torch.device]]:
         """For each layer, the devices that have a copy."""
-        return self._memo("holders", lambda: [layer.devices() for layer in self.layers])
+        return self._memo("copy_devices", lambda: [layer.devices() for layer in self.layers])
 
     def devices(self) -> set[torch.device]:
         """Every device that this model may come to hold weights on."""
         return self._devices_for(self.device)
 
     def wanted_bytes(self, device: torch.device, compute: torch.device) -> int:
+        layers = self._footprints(compute)
         plan = self._memo(
-            ("unbounded", compute),
-            lambda: stage_plan.unbounded(self._footprints(compute), compute, Working()),
+            ("unbounded", compute), lambda: stage_plan.unbounded(layers, compute, WorkingMemory())
         )
         wanted = plan.needed_bytes.get(device, 0) - plan.allowance_bytes.get(device, 0)
-        return min(wanted, self._ledger.limit_on(device) or wanted)
+        return min(wanted, self.ledger.limit_on(device) or wanted)
 
     def unbind(self) -> None:
         """Placeholders in every module, and no stream."""
@@ -114,7 +117,6 @@ class Residency:
 
     def set_patches(self, patches: Mapping[Slot, Patch]) -> None:
         self.unbind()
-        self.patched_by = None
         self._derived.clear()  # the modules' flags, and tensors that other nodes put there, count too
         for layer in self.layers:
             for slot in layer.all_slots:
@@ -128,21 +130,21 @@ class Residency:
                 if slot.overlay:
                     self._binder.unbind(layer)
 
-    def plan_stage(self, device: torch.device, ways: Iterable[Working], guest_bytes: int = 0) -> StagePlan:
-        """For memory as it is now. `guest_bytes` of other models are about to come to the same device."""
+    def plan_stage(
+        self, device: torch.device, ways: Iterable[WorkingMemory], auxiliary_bytes: int = 0
+    ) -> StagePlan:
+        """Plans for memory as it is now. `auxiliary_bytes` are about to come to the same device."""
         self.unbind()
         footprints = self._footprints(device)
-        rooms = {
-            each: self._ledger.room(self, each, guest_bytes if each == device else 0)
-            for each in self._devices_for(device)
-        }
-        rooms[CPU] = rooms[CPU].capped(self._cap_bytes if device == CPU else None)
-        unified = device == self._ledger.surroundings.ram != CPU
-        return stage_plan.plan_stage(footprints, device, rooms, ways, unified)
+        coming = {each: auxiliary_bytes if each == device else 0 for each in self._devices_for(device)}
+        budgets = {each: self.ledger.budget(self, each, size) for each, size in coming.items()}
+        budgets[CPU] = budgets[CPU].capped(self._cap_bytes if device == CPU else None)
+        unified = device == self.ledger.backend.ram != CPU
+        return stage_plan.plan_stage(footprints, device, budgets, ways, unified)
 
-    def onload(self, device: torch.device, plan: StagePlan, guest_bytes: int = 0) -> None:
-        """Make room and move the weights."""
-        self._ledger.touch(self)
+    def onload(self, device: torch.device, plan: StagePlan, auxiliary_bytes: int = 0) -> None:
+        """Makes room and moves the weights."""
+        self.ledger.touch(self)
         self.plan = plan
         self._compute_on(device)
         self._binder.follow(plan)
@@ -150,85 +152,84 @@ class Residency:
         if plan.needs_evictions:
             # Cards first: what they evict may land in RAM.
             for each in sorted(plan.needed_bytes, key=lambda each: each == CPU):
-                room = self._ledger.room(self, each, guest_bytes if each == device else 0)
-                self._ledger.evict(each, plan.needed_bytes[each] - room.spare_bytes, keep=self)
+                budget = self.ledger.budget(self, each, auxiliary_bytes if each == device else 0)
+                self.ledger.evict(each, plan.needed_bytes[each] - budget.spare_bytes, keep=self)
         self._merge_outsized(plan)
-        self._move(plan.holders)
+        self._move(plan.copy_devices)
         self._prepare_streamed()
         self._moving_s += time.perf_counter() - start
 
-    def begin_run(self, long: bool) -> None:
+    def begin_pass(self, long: bool) -> None:
         self.running = True
         if long and not torch.is_grad_enabled():
             self._binder.bind_resident()
 
-    def end_run(self) -> None:
+    def end_pass(self) -> None:
         self.running = False
         self.unbind()
         for file in self.files:
-            file.end_run()
+            file.reader.start_over()
 
     def offload(self, refill: bool = True, avoid: Container[torch.device] = ()) -> None:
-        """Go to the offload stage, as far as that works: it is a wish, and must not cost a finished result.
+        """Goes to the offload tier, as far as that works: it is a wish, and must not cost a finished result.
 
         Without `refill` nothing is read, so that an error ends at once. Nothing is put on `avoid`.
         """
-        self.end_run()
+        self.end_pass()
         if self.plan is None:
             return
         has_streamed, self.plan = self.plan.streamed_bytes > 0, None
-        holders, all_fit = offload_holders(
+        copy_devices, all_fit = offload_devices(
             self._footprints(self.device),
-            self.holders(),
+            self.copy_devices(),
             self.device,
-            lambda place: self._unused_bytes(place) if refill and place not in avoid else None,
+            lambda each: self._unused_bytes(each) if refill and each not in avoid else None,
         )
         trouble = None if all_fit else "There is no room for all of it."
         try:
-            self._move(holders)
+            self._move(copy_devices)
         except (StagehandError, torch.cuda.OutOfMemoryError) as error:
             trouble = str(error)
-            self._move(holders, fill=False)
+            self._move(copy_devices, fill=False)
         if has_streamed:  # its buffers
-            self._ledger.surroundings.return_memory()
+            self.ledger.backend.return_memory()
         if trouble:
-            log.warning(
-                "Stagehand: part of %s waits on disk, not its offload_device. %s", self.title, trouble
-            )
+            message = "Stagehand: part of %s waits on disk, not its offload_device. %s"
+            log.warning(message, self.title, trouble)
 
     def give_way(self, device: torch.device, size_bytes: float) -> int:
-        """Free at least that much on the device, if the model holds as much. Returns what was freed."""
+        """Frees at least that much on the device, if it holds as much. Returns what was freed."""
         before = self.bytes_on(device)
         self.unbind()
         if not self.running:
             self.offload(avoid={device})
         self._shed(device, size_bytes - (before - self.bytes_on(device)))
-        self._ledger.surroundings.return_memory()
+        self.ledger.backend.return_memory()
         return before - self.bytes_on(device)
 
     def leave(self, devices: Set[torch.device]) -> None:
-        """Give way on all of these at once, so that none is filled from another."""
+        """Gives way on all of these at once, so that none is filled from another."""
         if not self.running:
             self.offload(avoid=devices)
         for device in devices:
             self.give_way(device, float("inf"))
 
     def unpin(self) -> None:
-        """Its copies stay in RAM, but no longer count as page-locked."""
+        """Unlocks the pages of its copies in RAM."""
         unpin(self._tensors_in_ram())
 
     def cards(self) -> set[torch.device]:
-        """Those that it may use, and those that it has left weights on."""
-        return self.devices().union(*self.holders()) - {CPU}
+        """The cards that it may use, and those that it has left weights on."""
+        return self.devices().union(*self.copy_devices()) - {CPU}
 
     def release(self) -> None:
-        """Hold nothing, whatever the offload stage says."""
-        self.end_run()
+        """Drops every copy, whatever the offload tier says."""
+        self.end_pass()
         self.plan = None
         for file in self.files:
             file.forget()
         self._move([set()] * len(self.layers))
-        self._ledger.surroundings.return_memory()
+        self.ledger.backend.return_memory()
 
     def _compute_on(self, device: torch.device) -> None:
         self.device = device
@@ -244,41 +245,41 @@ class Residency:
 
     def _shed(self, device: torch.device, size_bytes: float) -> None:
         """Takes layers off a device until that much is free. They go to RAM as far as they may."""
-        ram_left = 0 if CPU in self._ledger.pool(device) else self._unused_bytes(CPU)
+        ram_left = 0 if CPU in self.ledger.pool(device) else self._unused_bytes(CPU)
         for index in reversed(spread(len(self.layers))):
             layer = self.layers[index]
             if size_bytes <= 0:
                 break
             size_bytes -= layer.bytes_on(device)
-            if layer.component.places.may_wait_in_ram:
+            if layer.file.devices.may_wait_in_ram:
                 for slot in layer.slots:
                     if slot.held_bytes <= ram_left and slot.download(device, self.device.type == "cuda"):
                         ram_left -= slot.held_bytes
             layer.drop(device)
 
-    def _move(self, holders: Sequence[Set[torch.device]], fill: bool = True) -> None:
+    def _move(self, copy_devices: Sequence[Set[torch.device]], fill: bool = True) -> None:
         unsettled = self._memo("unsettled", lambda: {each for each in self.layers if not each.is_settled})
-        moves = zip(self.layers, self.holders(), holders, strict=True)
-        self._make(
-            [Move(layer, now, wanted) for layer, now, wanted in moves if now != wanted or layer in unsettled],
-            fill,
-        )
+        moves = zip(self.layers, self.copy_devices(), copy_devices, strict=True)
+        due = [
+            Move(layer, now, wanted) for layer, now, wanted in moves if now != wanted or layer in unsettled
+        ]
+        self._make(due, fill)
 
     def _make(self, moves: Sequence[Move], fill: bool = True) -> None:
         """A cancel stops the filling, and ComfyUI raises it when the first layer runs."""
         if not moves:
             return
-        surroundings = self._ledger.surroundings
+        backend = self.ledger.backend
         try:
-            Mover(self.device, self._pinner(), lambda: not fill or surroundings.cancelled()).move(moves)
+            Mover(self.device, self._pinner(), lambda: not fill or backend.cancelled()).move(moves)
         finally:
             if any(move.now - move.wanted for move in moves):
-                surroundings.return_memory()
+                backend.return_memory()
 
     def _merge_outsized(self, plan: StagePlan) -> None:
         first = {
             layer: wanted
-            for layer, wanted in zip(self.layers, plan.holders, strict=True)
+            for layer, wanted in zip(self.layers, plan.copy_devices, strict=True)
             if layer.name in plan.merged_first and wanted and not layer.is_merged
         }
         if first:
@@ -289,13 +290,13 @@ class Residency:
 
     def _prepare_streamed(self) -> None:
         """Spares every step what can be done once for layers that wait away from the compute device."""
-        places = list(zip(self.layers, self.holders(), strict=True))
-        streamed = [layer for layer, devices in places if self.device not in devices]
+        pairs = list(zip(self.layers, self.copy_devices(), strict=True))
+        streamed = [layer for layer, devices in pairs if self.device not in devices]
         if pinner := self._pinner():
-            resting = [model for model in self._ledger.models if model is not self and not model.running]
+            resting = [model for model in self.ledger.models if model is not self and not model.running]
             others = chain(
                 *(model._tensors_in_ram() for model in resting),
-                self._tensors_in_ram(layer for layer, devices in places if self.device in devices),
+                self._tensors_in_ram(layer for layer, devices in pairs if self.device in devices),
                 self._tensors_in_ram(streamed) if pinner.left_bytes(0) < 0 else (),
             )
             pinner.pin_weights(self._tensors_in_ram(streamed), others)
@@ -304,7 +305,7 @@ class Residency:
 
     def _merge_into_copies(self, layers: Iterable[Layer]) -> None:
         for layer in layers:
-            if not self._ledger.surroundings.cancelled():
+            if not self.ledger.backend.cancelled():
                 for slot in layer.slots:
                     slot.merge_into_copy()
 
@@ -313,26 +314,24 @@ class Residency:
             yield from layer.tensors_in_ram()
 
     def _unused_bytes(self, device: torch.device) -> int:
-        return self._ledger.room(self, device).spare_bytes - self.bytes_on(device)
+        return self.ledger.budget(self, device).spare_bytes - self.bytes_on(device)
 
     def _devices_for(self, compute: torch.device) -> set[torch.device]:
-        return stage_plan.devices_among(self._places(compute).values(), compute)
+        return stage_plan.devices_among(self._tiers(compute).values(), compute)
 
-    def _places(self, compute: torch.device) -> dict[int, Places]:
-        """By component. When a node sends the model to another device, stages on the old one go along."""
-        return {id(each): each.places.moved(self._configured_device, compute) for each in self._components}
+    def _tiers(self, compute: torch.device) -> dict[int, TierDevices]:
+        """By file. When a node sends the model to another device, tiers on the old one go along."""
+        return {id(each): each.devices.moved(self._configured_device, compute) for each in self._file_tiers}
 
     def _footprints(self, compute: torch.device) -> list[LayerFootprint]:
-        places = self._places(compute)
-        return self._memo(
-            ("footprints", compute),
-            lambda: [layer.footprint(places[id(layer.component)]) for layer in self.layers],
-        )
+        tiers = self._tiers(compute)
+        footprints = (layer.footprint(tiers[id(layer.file)]) for layer in self.layers)
+        return self._memo(("footprints", compute), lambda: list(footprints))
 
     def _pinner(self) -> Pinner | None:
         if self.device.type != "cuda":
             return None
-        return Pinner(self.device, self._ledger.surroundings.pins, self._ledger.limit.pinned_bytes)
+        return Pinner(self.device, self.ledger.backend.pins, self.ledger.limit.pinned_bytes)
 
     def _open_stream(self, order: LayerOrder) -> Stream | None:
         pinner = self._pinner()
@@ -343,16 +342,15 @@ class Residency:
             # Other makers' GPUs are only touched from the compute thread, so only file reads run ahead.
             return self.device.type == "cuda" or all(each.type == "cuda" for each in slot.devices())
 
-        missing = {
-            layer.name: list(filter(is_missing, layer.slots)) for layer in self.layers if layer.borrows
-        }
+        borrowers = (layer for layer in self.layers if layer.borrows)
+        missing = {layer.name: list(filter(is_missing, layer.slots)) for layer in borrowers}
         missing = {name: slots for name, slots in missing.items() if slots}
         sizes = [arena_bytes_for(slots) for slots in missing.values()]
         # A model that gave way after it was planned streams more than its plan says.
-        planned = self.plan and self.plan.streamed_bytes
-        size_bytes = min(
-            sum(sizes), self.plan.arena_bytes if self.plan and planned else least_arena_bytes(sizes)
+        planned = (
+            self.plan.arena_bytes if self.plan and self.plan.streamed_bytes else least_arena_bytes(sizes)
         )
+        size_bytes = min(sum(sizes), planned)
         if not size_bytes:
             return None
         # On the CPU more readers only take cores from compute.

@@ -85,9 +85,8 @@ class Slot:
         """Takes over `table[name]`, where `table` is a module's parameters or buffers."""
         built = table[name]
         self.table, self.name = table, name
-        self.weights = [
-            Weight(self, source, leaf.dtype) for source, leaf in zip(held, leaves(built), strict=True)
-        ]
+        pairs = zip(held, leaves(built), strict=True)
+        self.weights = [Weight(self, source, leaf.dtype) for source, leaf in pairs]
         self.copies: dict[torch.device, list[torch.Tensor]] = {}  # unpatched, in the held dtypes
         self.merged: torch.Tensor | None = None  # patched, on the compute device
         self._merged_copy: _MergedCopy | None = None
@@ -105,7 +104,7 @@ class Slot:
 
     @property
     def managed(self) -> bool:
-        """False while a tensor that another node put there has the place. That one is left alone."""
+        """Whether the module has this weight, and not one that another node put in its place."""
         entry = self.table.get(self.name)
         if entry is not None and entry is self._bound:
             return True
@@ -122,7 +121,7 @@ class Slot:
 
     @property
     def is_packed(self) -> bool:
-        """Unpacked for each call. It is never kept with its patch merged, which is several times larger."""
+        """Whether it is unpacked for each call. Merged, it would be several times larger."""
         return self.weights[0].packing is not None
 
     @property
@@ -132,7 +131,7 @@ class Slot:
 
     @property
     def is_plain(self) -> bool:
-        """Not one of ComfyUI's quantised tensors."""
+        """Whether it is a plain tensor, and not one of ComfyUI's quantised ones."""
         return not hasattr(self._built, "__tensor_flatten__")
 
     @property
@@ -155,7 +154,7 @@ class Slot:
         return self.merged is not None or self._current_merged_copy() is not None
 
     def devices(self) -> set[torch.device]:
-        """Those that hold a copy of any kind."""
+        """The devices that hold a copy of any kind."""
         devices = set(self.copies)
         if self.merged is not None:
             devices.add(self.device)
@@ -291,13 +290,12 @@ class Slot:
             leaf.exported = None
 
     def read(self, index: int, device: torch.device) -> torch.Tensor:
-        """For code that takes a weight without calling its module."""
+        """Gives one tensor's values to code that takes a weight without calling its module."""
         if self.patch or self.overlay:
             values: torch.Tensor = leaves(self.value())[index].detach().to(device)
             return values
-        held = (
-            self.copies[device][index] if device in self.copies else copy_to(self._unpatched()[index], device)
-        )
+        kept = self.copies.get(device)
+        held = kept[index] if kept else copy_to(self._unpatched()[index], device)
         return self._widened(held, self.weights[index])
 
     def unpatched(self) -> torch.Tensor:
@@ -339,14 +337,10 @@ class Slot:
         held = [each.to(self.device) for each in fetched.tensors]
         if fetched.merged_form:
             return fetched.merged_form(held)
-        value = self._assemble(
-            [self._widened(*pair, memory) for pair in zip(held, self.weights, strict=True)]
-        )
-        return (
-            self.patch.merge(self, value, fetched.tensors is not kept or self.is_cast)
-            if self.patch
-            else value
-        )
+        pairs = zip(held, self.weights, strict=True)
+        value = self._assemble([self._widened(*pair, memory) for pair in pairs])
+        may_overwrite = fetched.tensors is not kept or self.is_cast
+        return self.patch.merge(self, value, may_overwrite) if self.patch else value
 
     def _widened(self, held: torch.Tensor, weight: Weight, memory: Allocate = allocate) -> torch.Tensor:
         value = weight.widened(held, memory)

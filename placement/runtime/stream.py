@@ -67,7 +67,7 @@ class Stream:
         return ticket.fetched
 
     def release(self, name: str) -> None:
-        """Its range is refilled at once, while whatever follows the layer computes."""
+        """Gives the layer's range back, to be refilled while whatever follows computes."""
         if ticket := self._lent.pop(name, None):
             self._arena.give_back(ticket.start)
             self._look_ahead()

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..devices.machine import CPU
-from ..planning.budget import STAGING_BYTES
-from ..planning.cost import PIECE_BYTES
+from ..transfer_sizes import PIECE_BYTES, STAGING_BYTES
 from ..units import KIB
 from ..weights.source import Held, Source
 from .host_memory import allocate, is_pinned
@@ -57,7 +56,7 @@ class Fill:
     events: list[Any] = field(default_factory=list)  # of those that needed no reader
 
 
-class _Piece(NamedTuple):
+class _Chunk(NamedTuple):
     source: Source
     out: torch.Tensor  # flat
     start: int
@@ -68,8 +67,8 @@ class _Readers:
         self._count = count
         self._pool = futures.ThreadPoolExecutor(count, thread_name_prefix="stagehand-reader")
 
-    def submit(self, copies: Copies, read: Callable[[list[_Piece]], Any]) -> list[futures.Future[Any]]:
-        def task(pieces: list[_Piece]) -> Any:
+    def submit(self, copies: Copies, read: Callable[[list[_Chunk]], Any]) -> list[futures.Future[Any]]:
+        def task(pieces: list[_Chunk]) -> Any:
             with torch.inference_mode():  # it is per thread, and the target may be an inference tensor
                 return read(pieces)
 
@@ -78,15 +77,15 @@ class _Readers:
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def _shares(self, copies: Copies) -> Iterator[list[_Piece]]:
+    def _shares(self, copies: Copies) -> Iterator[list[_Chunk]]:
         """Large tensors are cut up for several threads, and small ones go together."""
         rest = []
         for source, out in copies:
             flat, step = out.view(-1), PIECE_BYTES // source.dtype.itemsize
             if self._count > 1 and source.reads_in_pieces and flat.numel() > step:
-                yield from ([_Piece(source, flat[at : at + step], at)] for at in range(0, flat.numel(), step))
+                yield from ([_Chunk(source, flat[at : at + step], at)] for at in range(0, flat.numel(), step))
             else:
-                rest.append(_Piece(source, flat, 0))
+                rest.append(_Chunk(source, flat, 0))
         if rest:
             yield rest
 
@@ -115,11 +114,11 @@ class HostLink:
         _stop(fill)
 
     def close(self) -> None:
-        """Returns once nothing is in flight."""
+        """Stops the readers, and returns once nothing is in flight."""
         self._readers.close()
 
 
-def _read(pieces: list[_Piece]) -> None:
+def _read(pieces: list[_Chunk]) -> None:
     for source, out, start in pieces:
         source.read_into(out, start)
 
@@ -185,7 +184,7 @@ class CudaLink:
             torch.cuda.current_stream(self._card).wait_stream(stream)
 
     def close(self) -> None:
-        """Returns once nothing is in flight."""
+        """Stops the readers, and returns once nothing is in flight."""
         self._readers.close()
         for stream in (self._direct, self._staged, self._compute):
             stream.synchronize()
@@ -197,9 +196,8 @@ class CudaLink:
     def _ring(self) -> queue.SimpleQueue[tuple[torch.Tensor, Any]]:
         if self._slots is None:
             # A tight limit shrinks the ring. With none to be had, the slots are ordinary memory.
-            allowed = (
-                max(0, self._pinner.left_bytes(STAGING_BYTES)) // _MIN_STAGING_BYTES * _MIN_STAGING_BYTES
-            )
+            left_bytes = max(0, self._pinner.left_bytes(STAGING_BYTES))
+            allowed = left_bytes - left_bytes % _MIN_STAGING_BYTES
             ring = allocate(min(allowed, STAGING_BYTES) or STAGING_BYTES, pinnable=True)
             if allowed:
                 self._pinner.pin_ring(ring)
@@ -208,7 +206,7 @@ class CudaLink:
                 self._slots.put((slot, None))
         return self._slots
 
-    def _stage(self, pieces: list[_Piece], slots: queue.SimpleQueue[Any], fence: Any) -> Any:
+    def _stage(self, pieces: list[_Chunk], slots: queue.SimpleQueue[Any], fence: Any) -> Any:
         """Runs on a reader."""
         with torch.cuda.device(self._card), torch.cuda.stream(self._staged):
             self._staged.wait_event(fence)

@@ -39,7 +39,7 @@ def cpu_unfolds(shape: Sequence[int], dtype: torch.dtype) -> bool:
 def convolution_workspace(
     kernels: Kernels, inputs: int, weight_shape: Sequence[int], results: int, batch: int, cpu_unfolds: bool
 ) -> int:
-    """In values."""
+    """The number of values that a convolution takes besides its result."""
     weights, has_window = math.prod(weight_shape), math.prod(weight_shape[2:]) > 1
     windows = results // weight_shape[0] * math.prod(weight_shape[1:])
     if kernels is Kernels.GPU:  # cuDNN holds reordered copies of the input and the result together

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..planning.footprints import Moment
+from ..measures import Peak
 
 
 def signature(value: Any, tensors: list[torch.Tensor]) -> Hashable:
@@ -35,7 +35,7 @@ class Output:
     def of(
         cls, tensor: torch.Tensor, storages: Sequence[Any], operands: Sequence[Any], counted: Container[int]
     ) -> "Output":
-        """`storages` identifies each operand's, and `counted` those that take memory."""
+        """Describes a result. `storages` identifies each operand's, and `counted` those with memory."""
         layout = int(tensor.storage_offset()), tensor.shape, tensor.stride()
         for index, operand in enumerate(operands):
             if operand is tensor:
@@ -57,5 +57,5 @@ class Output:
 class Memo:
     outputs: tuple[Output, ...]
     container: type | None  # None for a single tensor
-    rise: Moment  # of the peak, over what was alive before
+    rise: Peak  # of the peak, over what was alive before
     arithmetic: int

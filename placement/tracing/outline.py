@@ -57,9 +57,8 @@ def outline(value: Any) -> Hashable:
         return 1.0
     if isinstance(value, int | str):
         return value
-    tensors = {
-        name: each for name, each in getattr(value, "__dict__", {}).items() if isinstance(each, torch.Tensor)
-    }
+    attributes = getattr(value, "__dict__", {}).items()
+    tensors = {name: each for name, each in attributes if isinstance(each, torch.Tensor)}
     return _Record(outline(tensors)) if tensors else None
 
 

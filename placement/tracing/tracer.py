@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from ..planning.footprints import Moment
-from ..planning.visits import Call
+from ..measures import Call, Peak
 from .kernels import Kernels
 from .outline import outline
 from .weightless import TooLong, Weightless
@@ -22,11 +21,11 @@ _ATTENTION = "<attention>"
 
 @dataclass(frozen=True)
 class Trace:
-    peak: Moment
-    layers: Mapping[str, Moment]
+    peak: Peak
+    layers: Mapping[str, Peak]
     least_bytes: int  # the peak outside attention, which ComfyUI can cut into smaller pieces
     result: Hashable  # its outline
-    spans: Mapping[str, Moment]  # the peak from each layer's start to the next one's
+    spans: Mapping[str, Peak]  # the peak from each layer's start to the next one's
     calls: Sequence[Call]
 
 
@@ -35,8 +34,8 @@ class Tracer:
         self.on_gpu = kernels is not Kernels.CPU
         self.mode = Weightless(MAX_OPERATIONS, kernels)
         self._calls = [Call(_BETWEEN_LAYERS)]
-        self._moments: dict[str, Moment] = {}
-        self._spans: dict[str, Moment] = {}
+        self._peaks: dict[str, Peak] = {}
+        self._spans: dict[str, Peak] = {}
         self._running = [_BETWEEN_LAYERS]
         self._attention_bytes: dict[Hashable, int] = {}
 
@@ -46,17 +45,17 @@ class Tracer:
                 hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
                 hooks.enter_context(module.register_forward_hook(self._leave))
             result = outline(one_pass())
-            self._close_moment()
-        moments = self._moments
-        peak = reduce(Moment.or_more, moments.values())
-        least = max(moment.tensor_bytes for name, moment in moments.items() if name != _ATTENTION)
-        of_layers = {name: moments[name] for name in moments if name in layers}
+            self._note_peak()
+        peaks = self._peaks
+        peak = reduce(Peak.or_more, peaks.values())
+        least = max(each.tensor_bytes for name, each in peaks.items() if name != _ATTENTION)
+        of_layers = {name: peaks[name] for name in peaks if name in layers}
         return Trace(peak, of_layers, least, result, self._spans, tuple(self._calls))
 
     def attention(
         self, live: Callable[..., Any], fused: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
-        """A GPU has a fused kernel. The CPU's `live` works in chunks; the first few tell the peak."""
+        """Traces attention: fused on a GPU, and on the CPU by the first few chunks of `live`."""
         if self.on_gpu:
             return fused(*args, **kwargs)
         mode, key = self.mode, outline(args)
@@ -80,18 +79,18 @@ class Tracer:
         self._leave()
 
     def _enter(self, name: str, *hook_arguments: Any) -> None:
-        self._close_moment()
+        self._note_peak()
         self._running.append(name)
         if name != _ATTENTION:
             self._calls.append(Call(name))
 
     def _leave(self, *hook_arguments: Any) -> None:
-        self._close_moment()
+        self._note_peak()
         self._running.pop()
 
-    def _close_moment(self) -> None:
+    def _note_peak(self) -> None:
         peak, name = self.mode.take_peak(), self._running[-1]
-        self._moments[name] = peak.or_more(self._moments.get(name, peak))
+        self._peaks[name] = peak.or_more(self._peaks.get(name, peak))
         layer, own, after = self._calls[-1]
         self._spans[layer] = peak.or_more(self._spans.get(layer, peak))
         done, self.mode.arithmetic = self.mode.arithmetic, 0

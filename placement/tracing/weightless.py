@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..devices.machine import CPU
-from ..planning.footprints import Moment
+from ..measures import Peak
 from ..weights.placeholder import Placeholder
 from . import kernels
 from .kernels import Kernels
@@ -50,7 +50,7 @@ class Weightless(TorchDispatchMode):
         self._fused = {aten.scaled_dot_product_attention.default} | (
             set() if kernel_set is Kernels.CPU else {aten.rms_norm.default}
         )
-        self._peak = Moment()
+        self._peak = Peak()
         self._counted: set[int] = set()
         self._memos: dict[Hashable, Memo] = {}
 
@@ -67,17 +67,17 @@ class Weightless(TorchDispatchMode):
     def count_from_here(self) -> None:
         """What is alive now was there before the pass."""
         self._counted.clear()
-        self.live_bytes, self._peak = 0, Moment()
+        self.live_bytes, self._peak = 0, Peak()
 
-    def take_peak(self) -> Moment:
+    def take_peak(self) -> Peak:
         """The peak since the last call."""
-        peak, self._peak = self._peak, Moment(self.live_bytes, self.live_bytes)
+        peak, self._peak = self._peak, Peak(self.live_bytes, self.live_bytes)
         return peak
 
     def note_peak(self, tensor_bytes: int, workspace_bytes: int = 0) -> None:
-        """That much was alive for a moment, beside what is alive now."""
+        """Notes that so much was briefly alive, beside what is alive now."""
         tensors = self.live_bytes + tensor_bytes
-        self._peak = self._peak.or_more(Moment(tensors, tensors + workspace_bytes))
+        self._peak = self._peak.or_more(Peak(tensors, tensors + workspace_bytes))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.prim.device.default:
@@ -107,7 +107,7 @@ class Weightless(TorchDispatchMode):
                     result = func._op_dk(_COMPOSITE, *args, **kwargs)
             else:
                 result = self._run_counted(func, args, kwargs, operands)
-            rise = Moment(self._peak.tensor_bytes - before, self._peak.padded_bytes - before)
+            rise = Peak(self._peak.tensor_bytes - before, self._peak.padded_bytes - before)
         finally:
             self._peak = self._peak.or_more(earlier)
         # A composite may read a real operand's values, and the others change an operand's layout.
@@ -117,7 +117,7 @@ class Weightless(TorchDispatchMode):
         return result
 
     def _remember(
-        self, key: Hashable, operands: list[torch.Tensor], result: Any, rise: Moment, arithmetic: int
+        self, key: Hashable, operands: list[torch.Tensor], result: Any, rise: Peak, arithmetic: int
     ) -> None:
         container = type(result) if type(result) in (list, tuple) else None
         made = result if container else [result]

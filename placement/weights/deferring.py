@@ -26,7 +26,7 @@ def placeholders(file: WeightFile) -> dict[str, torch.Tensor]:
 
 @contextmanager
 def deferring() -> Iterator[None]:
-    """On this thread, new parameters are placeholders, and loading into them only notes the source."""
+    """Makes this thread's new parameters placeholders, and loading into them a note of the source."""
     token = DEFERRING.set(True)
     try:
         with torch.inference_mode(), _EmptyIsDeferred():

@@ -16,13 +16,13 @@ from typing import BinaryIO, NamedTuple
 
 import torch
 
+from ..caches import CacheId, Caches
 from ..errors import StagehandError
-from ..recent import Recent
 from ..units import MIB
 from . import gguf_header, pickle_header, safetensors_header
 from .header import BadHeader, Header, TensorEntry
 from .members import TINY_VAES, Member, members_of, tiny_vae_name
-from .reading import read_range
+from .reading import RangeReader
 
 _READERS = {
     **dict.fromkeys((".safetensors", ".sft"), safetensors_header.read_header),
@@ -32,8 +32,8 @@ _READERS = {
 # Metadata that trainers and mergers write, and that no loader reads.
 _REMARKS = ("modelspec.", "ss_", "sd_merge", "format", "prompt", "workflow")
 _MAX_BLOB_BYTES = 64 * MIB
-_SLOW_HEADERS: Recent[Header] = Recent(64)
-_LAYOUTS: Recent[bytes] = Recent(64)
+_SLOW_HEADERS = CacheId[Header](64)
+_LAYOUTS = CacheId[bytes](64)
 _FAULTS: ContextVar[list[StagehandError]] = ContextVar("stagehand_read_faults")
 
 
@@ -65,7 +65,7 @@ def identity_of(path: str) -> tuple[Identity, ...]:
 
 @contextmanager
 def raising_read_faults() -> Iterator[None]:
-    """Torch rewords a failed read as a mismatch, and some of ComfyUI's detection takes one for an answer."""
+    """Raises a failed read, which torch would reword and ComfyUI's detection take for an answer."""
     faults: list[StagehandError] = []
     token = _FAULTS.set(faults)
     try:
@@ -80,28 +80,28 @@ def raising_read_faults() -> Iterator[None]:
 
 
 class WeightFile:
-    def __init__(self, path: str, name: str) -> None:
+    def __init__(self, path: str, name: str, caches: Caches | None = None) -> None:
+        self._caches = caches or Caches()
         self.path = path
         self.name = name
         self.bytes_read = 0
+        self.reader = RangeReader()
         self._lock = threading.RLock()
         self._identities: dict[Member, Identity] = {}
         self._members: dict[str, Member] = {}  # by tensor
         self._loaded: dict[Member, dict[str, torch.Tensor]] = {}
-        self._read_in_run: set[tuple[str, int]] = set()
         self.header = self._joined_header()
         self.identity = tuple(self._identities.values())
         self.size_bytes = sum(each.size_bytes for each in self.identity)
         # What stays in RAM from its first use, because it cannot be read piece by piece.
-        self.unstreamable_bytes = sum(
-            each.size_bytes for each in self.header.entries.values() if each.offset is None
-        )
+        entries = self.header.entries.values()
+        self.unstreamable_bytes = sum(each.size_bytes for each in entries if each.offset is None)
 
     def read_into(self, tensor: str, buffer: memoryview, offset: int) -> None:
-        """From the file that has that tensor."""
+        """Fills the buffer from the file that has that tensor."""
         try:
             with self._unchanged(self._members[tensor]) as stream:
-                done = read_range(stream, buffer, offset, is_repeat=(tensor, offset) in self._read_in_run)
+                done = self.reader.read(stream, buffer, offset)
             if done < len(buffer):
                 raise self._changed()
         except StagehandError as fault:
@@ -109,20 +109,18 @@ class WeightFile:
             raise
         with self._lock:
             self.bytes_read += done
-            self._read_in_run.add((tensor, offset))
 
     @cached_property
     def layout(self) -> Hashable:
         """Equal for files that differ only in their trained values and in what they say about themselves."""
         if self.unstreamable_bytes:
             return self.path, self.identity
-        return _LAYOUTS.get_or_make((self.path, self.identity), self._layout_digest)
+        return self._caches[_LAYOUTS].get_or_make((self.path, self.identity), self._layout_digest)
 
     def _layout_digest(self) -> bytes:
         metadata = (self.header.metadata or {}).items()
-        digest = hashlib.sha256(
-            repr(sorted(each for each in metadata if not each[0].startswith(_REMARKS))).encode()
-        )
+        settings = sorted(each for each in metadata if not each[0].startswith(_REMARKS))
+        digest = hashlib.sha256(repr(settings).encode())
         for name, entry in self.header.entries.items():
             digest.update(repr((name, entry.dtype, entry.shape, entry.packing, entry.strides)).encode())
             if entry.value is not None:
@@ -138,21 +136,13 @@ class WeightFile:
         return digest.digest()
 
     def extent_of(self, tensor: str) -> Extent | None:
-        """None for a tensor that cannot be read by itself."""
+        """Where a tensor lies in its file, or None if it cannot be read by itself."""
         entry = self.header.entries[tensor]
-        return (
-            None
-            if entry.offset is None
-            else Extent(self._members[tensor].path, entry.offset, entry.span_bytes)
-        )
-
-    def end_run(self) -> None:
-        """The next run's first reads go through the file cache again, which may have room by then."""
-        with self._lock:
-            self._read_in_run.clear()
+        path = self._members[tensor].path
+        return None if entry.offset is None else Extent(path, entry.offset, entry.span_bytes)
 
     def loaded(self, tensor: str) -> torch.Tensor:
-        """For a tensor that has no offset."""
+        """Gives a tensor that has no offset, by loading all of its file."""
         member = self._members[tensor]
         with self._lock:
             if member not in self._loaded:
@@ -205,7 +195,7 @@ class WeightFile:
             self._identities[member] = identity = Identity.of(os.fstat(stream.fileno()))
             if read is safetensors_header.read_header:
                 return read(stream, identity.size_bytes)
-            return _SLOW_HEADERS.get_or_make(
+            return self._caches[_SLOW_HEADERS].get_or_make(
                 (member.path, identity), lambda: read(stream, identity.size_bytes)
             )
 
@@ -220,11 +210,8 @@ class WeightFile:
 
     @contextmanager
     def _opened(self, member: Member, buffering: int) -> Iterator[BinaryIO]:
-        name = (
-            self.name
-            if member.path == self.path
-            else f"{os.path.basename(member.path)}, a part of {self.name},"
-        )
+        as_part = f"{os.path.basename(member.path)}, a part of {self.name},"
+        name = self.name if member.path == self.path else as_part
         try:
             with open(member.path, "rb", buffering=buffering) as stream:
                 yield stream

@@ -37,7 +37,7 @@ Entries = dict[str, TensorEntry]
 
 
 def for_comfyui(entries: Entries, fields: Mapping[str, Any]) -> Entries:
-    """Diffusion models have ComfyUI's names already."""
+    """Renames a text encoder's tensors. Diffusion models have ComfyUI's names already."""
     architecture = str(fields.get("general.architecture", ""))
     if architecture in ("t5", "t5encoder"):
         is_gated = any(".ffn_gate." in name for name in entries)
@@ -48,11 +48,8 @@ def for_comfyui(entries: Entries, fields: Mapping[str, Any]) -> Entries:
     if architecture in ("qwen2", "qwen2vl", "qwen3", "qwen3vl"):
         return _renamed(entries, "model.layers", _QWEN_BLOCK, _QWEN_REST)
     if any(re.match(r"(v\.|enc\.)?blk\.", name) for name in entries):
-        kind = (
-            "a vision tower (mmproj)"
-            if architecture == "clip"
-            else f"a {architecture or 'split'} language model"
-        )
+        is_tower = architecture == "clip"
+        kind = "a vision tower (mmproj)" if is_tower else f"a {architecture or 'split'} language model"
         raise BadHeader(
             f"it is {kind}, and the only GGUF text encoders that Stagehand reads are T5, UMT5 and Qwen",
             "Use its safetensors version",

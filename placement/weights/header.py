@@ -45,7 +45,7 @@ class TensorEntry:
 
     @property
     def span_bytes(self) -> int:
-        """From its first element to its last, with any gaps."""
+        """The bytes from its first element to its last, with any gaps."""
         if self.strides is None:
             return self.size_bytes
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
@@ -76,12 +76,12 @@ def check_spans(entries: Collection[TensorEntry], file_bytes: int) -> None:
 
 
 def is_countable(shape: Collection[int]) -> bool:
-    """A zero hides other sizes from the byte count, and torch overflows on them."""
+    """Whether torch can count the elements. A zero hides the other sizes from the byte count."""
     return len(shape) <= 64 and math.prod(size or 1 for size in shape) < 1 << 56
 
 
 def something_else(start: bytes, kind: str) -> BadHeader:
-    """For a file that does not begin as its extension promises."""
+    """Says what a file is that does not begin as its extension promises."""
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
     if not start:
         return BadHeader("it is empty")

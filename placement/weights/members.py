@@ -40,7 +40,7 @@ def tiny_vae_name(path: str) -> str | None:
 
 
 def members_of(path: str) -> list[Member]:
-    """They need not exist."""
+    """The files that make the model at this path. They need not exist."""
     if tiny := tiny_vae_name(path):
         stem = os.path.join(os.path.dirname(path), f"{tiny}_encoder")
         alike = stem + os.path.splitext(path)[1]

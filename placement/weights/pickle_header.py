@@ -97,17 +97,13 @@ def _plain_records(stream: BinaryIO, file_bytes: int) -> dict[int, int]:
 
 def _entry(tensor: torch.Tensor, records: dict[int, int]) -> TensorEntry:
     """Older torch does not say where a storage lies, and newer torch may only calculate it."""
-    storage, shape, skipped = (
-        tensor.untyped_storage(),
-        tuple(tensor.shape),
-        tensor.storage_offset() * tensor.itemsize,
-    )
+    storage, shape = tensor.untyped_storage(), tuple(tensor.shape)
+    skipped = tensor.storage_offset() * tensor.itemsize
     start = getattr(storage, "_checkpoint_offset", None)
     if start is None or start not in records:
         return TensorEntry(tensor.dtype, shape, None if tensor.numel() else 0)
-    entry = TensorEntry(
-        tensor.dtype, shape, start + skipped, strides=None if tensor.is_contiguous() else tensor.stride()
-    )
+    strides = None if tensor.is_contiguous() else tensor.stride()
+    entry = TensorEntry(tensor.dtype, shape, start + skipped, strides=strides)
     if skipped + entry.span_bytes > records[start]:
         raise BadHeader("a tensor lies outside its record, so it is damaged")
     return entry

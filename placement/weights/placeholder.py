@@ -48,7 +48,7 @@ class Cell:
         self.source = source
 
     def replaced_by(self, source: Source) -> Cell:
-        """For `parameter.data = ...`, after which views taken earlier keep the old values."""
+        """Gives the cell after `parameter.data = ...`. Views taken earlier keep the old values."""
         return Cell(source)
 
 
@@ -155,11 +155,8 @@ class Placeholder(torch.Tensor):
 
 def _in_mode_of(tensor: torch.Tensor) -> AbstractContextManager[object]:
     is_inference = tensor.is_inference()
-    return (
-        nullcontext()
-        if is_inference == torch.is_inference_mode_enabled()
-        else torch.inference_mode(is_inference)
-    )
+    is_in_it = is_inference == torch.is_inference_mode_enabled()
+    return nullcontext() if is_in_it else torch.inference_mode(is_inference)
 
 
 def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -249,13 +246,9 @@ def _write(func: Any, target: Placeholder, args: Any, kwargs: dict[str, Any]) ->
         root = before.read().to(CPU, copy=True)
 
         def thaw(each: Any) -> Any:
-            return (
-                _through(views, root)
-                if each is Ellipsis
-                else each.read()
-                if isinstance(each, Source)
-                else each
-            )
+            if each is Ellipsis:
+                return _through(views, root)
+            return each.read() if isinstance(each, Source) else each
 
         call_args, call_kwargs = tree_map(thaw, frozen)
         func(*call_args, **call_kwargs)
@@ -286,11 +279,8 @@ def _defer(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return None
     if not isinstance(result, torch.Tensor) or torch.Tag.nondeterministic_seeded in func.tags:
         return None
-    if (
-        func in (aten._to_copy.default, aten.clone.default)
-        and first.is_contiguous()
-        and result.is_contiguous()
-    ):
+    is_copy = func in (aten._to_copy.default, aten.clone.default)
+    if is_copy and first.is_contiguous() and result.is_contiguous():
         return Placeholder(Cell(cast(first.source, result.dtype)), device, result)
 
     frozen, inputs = _snapshot((args, kwargs))

@@ -15,18 +15,25 @@ _PIECE_BYTES = 8 * MIB
 _MIN_DIRECT_BYTES = MIB
 
 
-def read_range(stream: BinaryIO, buffer: memoryview, offset: int, is_repeat: bool) -> int:
-    """Returns the bytes read, which are fewer only if the file ends.
+class RangeReader:
+    """Reads one model's files, and goes around the file cache once that has proved too small for them.
 
-    `is_repeat` says that this run has read the range before. If it has left the file cache since, the cache
-    is too small for the model. Filling it again would cost the processor more than the read does, and push
-    out the part that is still there.
+    It has if a range is gone when a later step wants it again. Filling the cache anew would then push out
+    the part that is still there, and every step would read all of the model from the drive.
     """
-    done = _around_cache(stream, buffer, offset) if is_repeat else 0
-    stream.seek(offset + done)
-    while done < len(buffer) and (count := stream.readinto(buffer[done:])):  # type: ignore[attr-defined]
-        done += count
-    return done
+
+    def __init__(self) -> None:
+        self._read: set[tuple[str, int]] = set()
+
+    def read(self, stream: BinaryIO, buffer: memoryview, offset: int) -> int:
+        """Fills the buffer and returns the bytes read, which are fewer only if the file ends."""
+        done = _around_cache(stream, buffer, offset) if (stream.name, offset) in self._read else 0
+        self._read.add((stream.name, offset))
+        return done + _through_cache(stream, buffer[done:], offset + done)
+
+    def start_over(self) -> None:
+        """Sends each range's next read through the cache, which may have room by then."""
+        self._read.clear()
 
 
 def bring_into_cache(path: str, offset: int, scratch: memoryview) -> None:
@@ -35,7 +42,15 @@ def bring_into_cache(path: str, offset: int, scratch: memoryview) -> None:
         with contextlib.suppress(OSError, AttributeError):
             if sys.platform == "linux" and _is_cached(stream.fileno(), offset, len(scratch)):
                 return
-        read_range(stream, scratch, offset, is_repeat=False)
+        _through_cache(stream, scratch, offset)
+
+
+def _through_cache(stream: BinaryIO, buffer: memoryview, offset: int) -> int:
+    done = 0
+    stream.seek(offset)
+    while done < len(buffer) and (count := stream.readinto(buffer[done:])):  # type: ignore[attr-defined]
+        done += count
+    return done
 
 
 def _around_cache(stream: BinaryIO, buffer: memoryview, offset: int) -> int:

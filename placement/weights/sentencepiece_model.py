@@ -12,20 +12,15 @@ _UNIGRAM = 1
 
 
 def model_bytes(vocabulary: Mapping[str, Any]) -> bytes:
-    """`vocabulary` has the `tokenizer.ggml` keys, less that prefix."""
-    pieces, kinds = (
-        [each.encode(errors="surrogateescape") for each in vocabulary["tokens"]],
-        vocabulary["token_type"],
-    )
+    """Writes a SentencePiece model. `vocabulary` has the `tokenizer.ggml` keys, less that prefix."""
+    pieces = [each.encode(errors="surrogateescape") for each in vocabulary["tokens"]]
+    kinds = vocabulary["token_type"]
     rows = zip(pieces, vocabulary["scores"], kinds, strict=True)
     listed = (
         _field(1, _field(1, piece) + _field(2, float(score)) + _field(3, kind)) for piece, score, kind in rows
     )
-    trainer = (
-        _field(3, _UNIGRAM)
-        + _field(35, _BYTE_PIECE in kinds)
-        + _field(47, pieces[vocabulary["eos_token_id"]])
-    )
+    end_piece = pieces[vocabulary["eos_token_id"]]
+    trainer = _field(3, _UNIGRAM) + _field(35, _BYTE_PIECE in kinds) + _field(47, end_piece)
     normalizer = (
         _field(2, bytes(each & 0xFF for each in vocabulary.get("precompiled_charsmap", ())))
         + _field(3, bool(vocabulary.get("add_space_prefix", True)))

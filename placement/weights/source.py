@@ -35,7 +35,7 @@ class Source(ABC):
 
     @abstractmethod
     def read_into(self, out: torch.Tensor, start: int) -> None:
-        """Fill the flat host tensor `out` with the elements from `start` on."""
+        """Fills the flat host tensor `out` with the elements from `start` on."""
 
     def opened(self) -> Source:
         """The same values in a form that is cheap to read piece by piece."""
@@ -130,9 +130,8 @@ class Derived(Source):
         self, like: torch.Tensor | Source, compute: Callable[[], torch.Tensor], inputs: Sequence[Source]
     ) -> None:
         super().__init__(like.shape, like.dtype, next((each.file for each in inputs if each.file), None))
-        self.stored_names = tuple(
-            {name: None for each in inputs if each.file is self.file for name in each.stored_names}
-        )
+        own = (each for each in inputs if each.file is self.file)
+        self.stored_names = tuple(dict.fromkeys(name for each in own for name in each.stored_names))
         self._compute = compute
 
     def read(self) -> torch.Tensor:

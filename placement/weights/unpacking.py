@@ -22,7 +22,7 @@ _WORDS = ((8, torch.int64), (4, torch.int32), (2, torch.int16), (1, torch.uint8)
 def unpack(
     packed: Tensor, packing: Packing, dtype: torch.dtype, allocate: Callable[[int], Tensor] | None = None
 ) -> Tensor:
-    """From flat bytes to flat values, which are float32 before they are `dtype`. `allocate` gives RAM."""
+    """Turns flat bytes into flat values, float32 before they are `dtype`. `allocate` gives RAM."""
     blocks = packed.view(-1, packing.block_bytes)
     size_bytes = len(blocks) * packing.block_values * dtype.itemsize
     memory = allocate(size_bytes) if allocate and packed.is_cpu else packed.new_empty(size_bytes)

@@ -5,7 +5,7 @@ import copy
 import nodes
 import pytest
 
-from comfyui_stagehand.placement.comfyui.install import this_install
+from comfyui_stagehand.placement.comfyui.analysis.install import this_install
 from comfyui_stagehand.placement.conversion import api_graph, editor_graph
 from comfyui_stagehand.placement.errors import StagehandError
 from jobs import STOCK, Job

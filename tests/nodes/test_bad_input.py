@@ -356,7 +356,7 @@ def test_a_read_that_fails_while_a_model_is_built_is_named_and_forgotten(comfy, 
         raise OSError(5, "The drive went away")
 
     with monkeypatch.context() as patches, pytest.raises((Refused, Failed)) as refusal:
-        patches.setattr("comfyui_stagehand.placement.weights.file.read_range", fail)
+        patches.setattr("comfyui_stagehand.placement.weights.reading.RangeReader.read", fail)
         comfy.run(*Job("wan", DISK, "a.sft").latent())
     assert "The drive went away" in refusal.value.message and "cannot build" not in refusal.value.message
     expected = comfy.reference(*Job("wan", STOCK, models.WAN_FP8_SCALED).latent())

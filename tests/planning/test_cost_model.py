@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from comfyui_stagehand.placement.config import Keyword
-from comfyui_stagehand.placement.planning.budget import STAGING_BYTES, Room
+from comfyui_stagehand.placement.measures import Call
+from comfyui_stagehand.placement.planning.budget import Budget
 from comfyui_stagehand.placement.planning.cost import Fetch, Rates, Route, Traffic, pass_time
-from comfyui_stagehand.placement.planning.footprints import LayerFootprint, Places, Working
+from comfyui_stagehand.placement.planning.footprints import LayerFootprint, TierDevices, WorkingMemory
 from comfyui_stagehand.placement.planning.stage_plan import plan_stage
 from comfyui_stagehand.placement.planning.streaming import TYPICAL_RATES
-from comfyui_stagehand.placement.planning.visits import Call
+from comfyui_stagehand.placement.transfer_sizes import STAGING_BYTES
 from comfyui_stagehand.placement.units import GIB, MIB
 
 CPU, CARD = torch.device("cpu"), torch.device("cuda:0")
@@ -37,7 +38,7 @@ def test_ten_like_layers(operations, arena_gib, route, once, seconds):
     assert pass_time(traffic, RATES).seconds == pytest.approx(seconds)
 
 
-def card_plan(places, card_gib, ram_gib=64):
+def card_plan(tiers, card_gib, ram_gib=64):
     """Blocks of a large layer that does next to nothing, a burst of quick ones, and a long attention."""
     sizes, calls = {}, []
     for block in range(20):
@@ -45,14 +46,14 @@ def card_plan(places, card_gib, ram_gib=64):
         for name, size, work, after in (("idle", 96, 0, 0), *burst, ("last", 64, 1e10, 2.5e12)):
             sizes[f"{block}.{name}"] = size * MIB
             calls.append(Call(f"{block}.{name}", int(work), int(after)))
-    layers = [LayerFootprint(name, "model", places, size, size) for name, size in sizes.items()]
-    rooms = {CARD: Room(*[int(card_gib * GIB)] * 4), CPU: Room(*[int(ram_gib * GIB)] * 4)}
-    return plan_stage(layers, CARD, rooms, [Working(calls=calls)])
+    layers = [LayerFootprint(name, "model", tiers, size, size) for name, size in sizes.items()]
+    rooms = {CARD: Budget(*[int(card_gib * GIB)] * 4), CPU: Budget(*[int(ram_gib * GIB)] * 4)}
+    return plan_stage(layers, CARD, rooms, [WorkingMemory(calls=calls)])
 
 
 @pytest.mark.parametrize("card_gib", [1.5, 3, 6])
 def test_the_choice_is_near_perfect_overlap_and_within_the_budget(card_gib):
-    plan = card_plan(Places(*[Keyword.AUTO] * 3), card_gib)
+    plan = card_plan(TierDevices(*[Keyword.AUTO] * 3), card_gib)
     assert plan.needed_bytes[CARD] <= card_gib * GIB
     for time in (pass_time(plan.traffic, rates) for rates in CARD_RATES):
         assert time.least_s <= time.seconds * 1.0001 <= time.least_s * 1.04
@@ -61,12 +62,12 @@ def test_the_choice_is_near_perfect_overlap_and_within_the_budget(card_gib):
 
 
 def test_layers_with_nothing_to_hide_behind_stay_resident():
-    plan = card_plan(Places(*[Keyword.AUTO] * 3), 3)
+    plan = card_plan(TierDevices(*[Keyword.AUTO] * 3), 3)
     assert {fetch.size_bytes for fetch in plan.traffic.fetches} == {64 * MIB}
 
 
 def test_a_larger_arena_never_crowds_an_onload_device():
-    roomy = card_plan(Places(CPU, CPU, CARD), 3)
+    roomy = card_plan(TierDevices(CPU, CPU, CARD), 3)
     streamed_bytes = roomy.streamed_bytes + STAGING_BYTES
-    tight = card_plan(Places(CPU, CPU, CARD), 3, (streamed_bytes - 100 * MIB) / GIB)
+    tight = card_plan(TierDevices(CPU, CPU, CARD), 3, (streamed_bytes - 100 * MIB) / GIB)
     assert not tight.shortfalls and tight.arena_bytes < roomy.arena_bytes

@@ -9,17 +9,17 @@ import torch
 
 from comfyui_stagehand.placement.config import Keyword, Limit
 from comfyui_stagehand.placement.devices.machine import Card, Host, Machine
-from comfyui_stagehand.placement.planning.budget import Room
+from comfyui_stagehand.placement.measures import Peak
+from comfyui_stagehand.placement.planning.budget import Budget
 from comfyui_stagehand.placement.planning.footprints import (
     ComponentFootprint,
     Estimate,
     LayerFootprint,
-    Moment,
-    Places,
-    Release,
+    ReleaseStep,
     StageFootprint,
+    TierDevices,
     Way,
-    Working,
+    WorkingMemory,
     Workload,
 )
 from comfyui_stagehand.placement.planning.run_plan import plan_run
@@ -27,22 +27,22 @@ from comfyui_stagehand.placement.planning.stage_plan import plan_stage
 from comfyui_stagehand.placement.units import GIB, MIB
 
 CPU, CARD, OTHER = (torch.device(name) for name in ("cpu", "cuda:0", "cuda:1"))
-PLACES = [CPU, CARD, OTHER, Keyword.DISK, Keyword.AUTO, Keyword.AUTO]
+TIER_DEVICES = [CPU, CARD, OTHER, Keyword.DISK, Keyword.AUTO, Keyword.AUTO]
 
 
-def blocks(count, places):
-    return [LayerFootprint(str(index), "model", places, 50 * MIB, 50 * MIB) for index in range(count)]
+def blocks(count, tiers):
+    return [LayerFootprint(str(index), "model", tiers, 50 * MIB, 50 * MIB) for index in range(count)]
 
 
 def on_card(layers, size, working=None):
-    rooms = {CARD: Room(size, size, size, size), CPU: Room(GIB, GIB, GIB, GIB)}
-    return plan_stage(layers, CARD, rooms, [working or Working()])
+    rooms = {CARD: Budget(size, size, size, size), CPU: Budget(GIB, GIB, GIB, GIB)}
+    return plan_stage(layers, CARD, rooms, [working or WorkingMemory()])
 
 
 def test_a_partial_budget_is_spread_and_a_larger_one_keeps_its_layers():
-    layers = blocks(100, Places(Keyword.DISK, Keyword.DISK, CARD))
+    layers = blocks(100, TierDevices(Keyword.DISK, Keyword.DISK, CARD))
     smaller, larger = (
-        [index for index, holders in enumerate(on_card(layers, size).holders) if holders]
+        [index for index, copy_devices in enumerate(on_card(layers, size).copy_devices) if copy_devices]
         for size in (GIB, 2 * GIB)
     )
     assert set(smaller) < set(larger)
@@ -50,43 +50,43 @@ def test_a_partial_budget_is_spread_and_a_larger_one_keeps_its_layers():
 
 
 def test_ten_times_the_layers_need_the_same_buffers():
-    few, many = (on_card(blocks(count, Places(*[Keyword.DISK] * 3)), 8 * GIB) for count in (10, 100))
+    few, many = (on_card(blocks(count, TierDevices(*[Keyword.DISK] * 3)), 8 * GIB) for count in (10, 100))
     assert few.arena_bytes == many.arena_bytes > 0
 
 
 def test_an_estimate_warns_and_only_a_lower_bound_refuses():
-    layers, estimate = blocks(10, Places(CARD, CARD, CARD)), Working(peak=Moment(2 * GIB, 2 * GIB))
+    layers, estimate = blocks(10, TierDevices(CARD, CARD, CARD)), WorkingMemory(peak=Peak(2 * GIB, 2 * GIB))
     warned = on_card(layers, GIB, estimate)
     assert warned.shortfalls and not warned.refusal and warned.weight_bytes == {CARD: 500 * MIB}
     assert on_card(layers, GIB, replace(estimate, least_bytes=525 * MIB)).refusal.needed_bytes == 1025 * MIB
 
 
 def test_a_shortage_of_ram_does_not_hide_one_on_the_card():
-    whole = Working(peak=Moment(GIB, GIB), host_bytes=40 * GIB)
-    split = Working(way=Way.SPLIT, peak=Moment(GIB // 2, GIB // 2), host_bytes=40 * GIB)
-    rooms = dict.fromkeys((CARD, CPU), Room(GIB, GIB, GIB, GIB))
+    whole = WorkingMemory(peak=Peak(GIB, GIB), host_bytes=40 * GIB)
+    split = WorkingMemory(way=Way.SPLIT, peak=Peak(GIB // 2, GIB // 2), host_bytes=40 * GIB)
+    rooms = dict.fromkeys((CARD, CPU), Budget(GIB, GIB, GIB, GIB))
     assert plan_stage([], CARD, rooms, [whole, split]).working is split
 
 
 def draw_working(rng, way, most_mib):
     size, result = rng.randint(1, most_mib) * MIB, rng.choice([1, 1, 50, 900]) * MIB
     least = int(size * rng.choice([0, 0.7, 1]))
-    return Working(Estimate.TRACED, way, Moment(size, size * 5 // 4), None, least, result, 2 * result)
+    return WorkingMemory(Estimate.TRACED, way, Peak(size, size * 5 // 4), None, least, result, 2 * result)
 
 
 def draw_workload(rng):
     components, layers = {}, {}
     for name in "abcd"[: rng.randint(1, 4)]:
-        places, managed = Places(*rng.choices(PLACES, k=3)), rng.random() < 0.8
+        tiers, managed = TierDevices(*rng.choices(TIER_DEVICES, k=3)), rng.random() < 0.8
         sizes = rng.choices([1, 20, 20, 90, 300], k=rng.randint(1, 30 if managed else 6))
         layers[name] = tuple(
-            LayerFootprint(str(index), name, places, size * MIB, size * MIB, fixture=size == 1)
+            LayerFootprint(str(index), name, tiers, size * MIB, size * MIB, fixture=size == 1)
             for index, size in enumerate(sizes)
             if managed
         )
         device = rng.choice([CARD, CARD, OTHER, CPU])
         components[name] = ComponentFootprint(
-            name, "diffusion", name, name, sum(sizes) * MIB, managed, device, places if managed else None
+            name, "diffusion", name, name, sum(sizes) * MIB, managed, device, tiers if managed else None
         )
     steps = []
     for number in range(rng.randint(1, 6)):
@@ -100,7 +100,7 @@ def draw_workload(rng):
             StageFootprint(str(number), "sample", "It", device, ways, (name,), layers[name], (), staged)
         )
         if rng.random() < 0.1:
-            steps.append(Release(frozenset(name)))
+            steps.append(ReleaseStep(frozenset(name)))
     limits = (rng.choice([None, None, rng.randint(500, 8000) * MIB]) for _ in range(2))
     return Workload(components, tuple(steps), Limit(*limits))
 

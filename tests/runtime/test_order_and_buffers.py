@@ -1,10 +1,12 @@
 """Which layer is expected next, and that reused memory is never lent twice."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
-from comfyui_stagehand.placement.planning.visits import Call, visits_of
+from comfyui_stagehand.placement.measures import Call
+from comfyui_stagehand.placement.planning.visits import visits_of
 from comfyui_stagehand.placement.runtime.arena import Arena
 from comfyui_stagehand.placement.runtime.cast_buffer import CastBuffer
 from comfyui_stagehand.placement.runtime.order import LayerOrder
@@ -59,14 +61,24 @@ def test_arena_ranges_never_overlap():
 
 
 def test_a_layer_inside_another_and_one_too_large_get_memory_of_their_own():
+    class Slot:
+        def __init__(self, size_bytes):
+            self.size_bytes = size_bytes
+
+        def value(self, fetched, memory):
+            return memory(self.size_bytes)
+
+    def call(*sizes):
+        layer = SimpleNamespace(slots=[Slot(size) for size in sizes])
+        return layer, *buffer.values(layer, {}, ()).values()
+
     buffer = CastBuffer(4 * KIB)
-    take = buffer.lend("outer")
-    first, second, too_large = take(100), take(100), take(4 * KIB)
-    inner = buffer.lend("inner")(100)
-    buffer.release("inner")
-    late = buffer.lend("late")(100)
+    outer, first, second, too_large = call(100, 100, 4 * KIB)
+    inside, inner = call(100)
+    buffer.release(inside)
+    _, late = call(100)
     for number, each in enumerate(taken := (first, second, too_large, inner, late)):
         each.fill_(number)
     assert [each.unique().tolist() for each in taken] == [[0], [1], [2], [3], [4]]
-    buffer.release("outer")
-    assert buffer.lend("next")(100).data_ptr() == first.data_ptr()
+    buffer.release(outer)
+    assert call(100)[1].data_ptr() == first.data_ptr()

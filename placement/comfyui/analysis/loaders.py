@@ -7,23 +7,25 @@ from typing import Any
 import folder_paths
 import torch
 
-from ...config import DTYPES, Limit, ModelConfig, Role, Stage, StageConfig, VramConfig, dtype_name
+from ...config import DTYPES, Limit, ModelConfig, Tier, TierConfig, VramConfig, dtype_name
 from ...errors import StagehandError
 from ...planning.footprints import ComponentFootprint
 from ...units import size_text
-from ..loading import LOADER
-from ..missing import Missing
-from ..recipes import Built, Outputs, Recipe, assemble
-from ..siting import names_of
-from ..target import Target
-from ..twins import twin_of
-from ..units import whole
-from .footprints import component_footprint, header_of, inspected, layer_extents
+from ..build.assembly import Outputs, assemble
+from ..build.components import whole
+from ..build.environment import Environment
+from ..build.execution_device import names_of
+from ..build.missing import Missing
+from ..build.recipes import Built, Recipe
+from ..build.twins import Twin
+from ..models.kinds import KIND_OF_SOCKET, KINDS
+from ..models.loading import LOADER
+from ..session.state import SESSION
 from .prompt import Node
-from .reading import Reading
-from .values import UNKNOWN, Guest, Loaded, Lora, Model
+from .sizes import component_footprint, header_of, inspected, layer_extents
+from .values import UNKNOWN, AuxiliaryModel, Loaded, Lora, Model
+from .workload_builder import WorkloadBuilder
 
-_ROLES = {"MODEL": Role.DIFFUSION, "CLIP": Role.TEXT_ENCODER, "VAE": Role.VAE}
 _MODEL_FOLDERS = {
     "ckpt_name": "checkpoints",
     "unet_name": "diffusion_models",
@@ -31,7 +33,7 @@ _MODEL_FOLDERS = {
     "vae_name": "vae",
 }
 # By output type: the role, the folder, and the input that names the file.
-GUESTS = {
+AUXILIARY_LOADERS = {
     "CONTROL_NET": ("controlnet", "controlnet", "control_net_name"),
     "CLIP_VISION": ("clip_vision", "clip_vision", "clip_name"),
     "UPSCALE_MODEL": ("upscaler", "upscale_models", "model_name"),
@@ -42,112 +44,96 @@ GUESTS = {
 }
 
 
-def stagehand_loader(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
+def stagehand_loader(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
     if isinstance(limit := inputs.get("vram_limit"), Limit):
-        reading.limits[node.id] = limit
+        builder.limits[node.id] = limit
     if "policy" in node.links:
-        reading.policies[node.id] = node.links["policy"].node_id, inputs["policy"]
+        builder.policies[node.id] = node.links["policy"].node_id, inputs["policy"]
     configs, clip_type = inputs["model_configs"], inputs["clip_type"]
     if not isinstance(configs, tuple) or not isinstance(clip_type, str):
         return None
     try:
-        outputs = _assemble(reading, reading.target, node, configs, clip_type)
+        outputs = _assemble(builder, builder.environment, node, configs, clip_type)
     except StagehandError as error:
         raise error.prefixed(LOADER) from None
-    build = tuple(
-        part.build for each in outputs.values() if isinstance(each, tuple) for part in each[0].parts
-    )
-    reading.loaders[node.id] = Loaded(configs, build, [], {})
-    return [
-        each if isinstance(each, Missing) else _managed(reading, node, *each) for each in outputs.values()
-    ]
+    files = (file for each in outputs.values() if isinstance(each, tuple) for file in each[0].files)
+    builder.loaders[node.id] = Loaded(configs, tuple(file.build_key for file in files), [], {})
+    made = outputs.values()
+    return [each if isinstance(each, Missing) else _managed(builder, node, each[0]) for each in made]
 
 
-def _managed(reading: Reading, node: Node, recipe: Recipe, twin: Built) -> Model:
-    loaded, footprints = reading.loaders[node.id], []
-    for unit in twin.units:
-        footprint = reading.add_component(component_footprint(node.id, recipe, twin, unit, managed=True))
-        parts = unit.parts_of(recipe.parts)
-        reading.paths[footprint.id] = {part.file.config.path for part in parts}
-        reading.extents[footprint.id] = layer_extents(recipe, twin, unit)
-        loaded.aliases[footprint.id] = [
-            name for part in parts for name in names_of(part.file, recipe.role, part.ids)
-        ]
+def _managed(builder: WorkloadBuilder, node: Node, recipe: Recipe) -> Model:
+    twin, loaded, footprints = Twin(recipe, SESSION.caches), builder.loaders[node.id], []
+    role = recipe.kind.role
+    for component in twin.built.components:
+        footprint = builder.add_component(component_footprint(node.id, twin, component, managed=True))
+        files = component.files_of(recipe.files)
+        builder.paths[footprint.id] = {file.config.path for file in files}
+        builder.extents[footprint.id] = layer_extents(twin, component)
+        loaded.aliases[footprint.id] = [name for file in files for name in names_of(file, role, file.ids)]
         footprints.append(footprint)
     loaded.footprints.extend(footprints)
-    for part, built in zip(recipe.parts, twin.parts, strict=True):
-        for note in (*part.notes, *built.notes):
-            reading.warn(node, note.code, f"{part.component.title}: {note.message}.")
-    return Model(footprints[0], recipe, twin, encoders=tuple(footprints) if len(footprints) > 1 else ())
+    for file, built in zip(recipe.files, twin.built.files, strict=True):
+        for note in (*file.notes, *built.notes):
+            builder.warn(node, note.code, f"{file.title}: {note.message}.")
+    return Model(footprints[0], twin, encoders=tuple(footprints) if len(footprints) > 1 else ())
 
 
-def stock_loader(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
-    """ComfyUI's loaders build what a Loader with no VRAM Config builds."""
-    named = [
-        (_MODEL_FOLDERS[kind], inputs[name])
-        for name in sorted(inputs)
-        if (kind := name.rstrip("1234")) in _MODEL_FOLDERS
-    ]
+def stock_loader(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
+    """Reads one of ComfyUI's loaders, which build what a Loader with no VRAM Config builds."""
+    given = ((name.rstrip("1234"), inputs[name]) for name in sorted(inputs))
+    named = [(_MODEL_FOLDERS[kind], value) for kind, value in given if kind in _MODEL_FOLDERS]
     paths = [listed_path(node, folder, name, must_exist=folder != "vae") for folder, name in named]
     if not all(paths):
         return None
     fp8 = DTYPES.get(str(inputs.get("weight_dtype")).removesuffix("_fast").replace("fp8", "float8"))
-    target = reading.target
-    on_cpu = inputs.get("device") == "cpu" or (
-        node.outputs == ["CLIP"] and target.stock_text_device().type == "cpu"
-    )
-    settings = VramConfig(
-        offload=StageConfig("cpu", fp8) if fp8 else StageConfig(),
-        computation=StageConfig("cpu" if on_cpu else "auto"),
-    )
-    configs = tuple(
-        ModelConfig(name, folder, str(path), settings)
-        for (folder, name), path in zip(named, paths, strict=True)
-    )
+    environment = builder.environment
+    is_cpu_clip = node.outputs == ["CLIP"] and environment.stock_text_device().type == "cpu"
+    computation = TierConfig("cpu" if is_cpu_clip or inputs.get("device") == "cpu" else "auto")
+    settings = VramConfig(TierConfig("cpu", fp8) if fp8 else TierConfig(), computation=computation)
+    pairs = zip(named, paths, strict=True)
+    configs = tuple(ModelConfig(name, folder, str(path), settings) for (folder, name), path in pairs)
     try:
-        outputs = _assemble(reading, target.without_policy(), node, configs, inputs.get("type", "auto"))
+        outputs = _assemble(builder, environment.without_policy(), node, configs, inputs.get("type", "auto"))
     except StagehandError:  # ComfyUI reads formats that Stagehand does not
-        role = _ROLES[node.outputs[0]].value
-        guest = _guest(reading, node, role, [str(path) for path in paths])
-        _warn_of_overlap(reading, node, [guest.footprint])
-        return [guest] * len(node.outputs)
+        role = KIND_OF_SOCKET[node.outputs[0]].role.value
+        auxiliary = _auxiliary(builder, node, role, [str(path) for path in paths])
+        _warn_of_overlap(builder, node, [auxiliary.footprint])
+        return [auxiliary] * len(node.outputs)
     models = []
-    for kind in node.outputs:
-        output = outputs.get(_ROLES[kind]) if kind in _ROLES else None
+    for socket in node.outputs:
+        output = outputs[KIND_OF_SOCKET[socket]] if socket in KIND_OF_SOCKET else None
         if isinstance(output, tuple):
-            unit = whole(output[1].layers, output[0].parts)
-            footprint = reading.add_component(component_footprint(node.id, *output, unit, managed=False))
-            models.append(Model(footprint, replace(output[0], is_stock=True), output[1]))
+            twin = Twin(replace(output[0], is_stock=True), SESSION.caches)
+            footprint = component_footprint(node.id, twin, whole(twin.built.layers, twin.recipe.files), False)
+            models.append(Model(builder.add_component(footprint), twin))
         else:
             models.append(UNKNOWN)
-    _warn_of_overlap(reading, node, [each.footprint for each in models if isinstance(each, Model)])
+    _warn_of_overlap(builder, node, [each.footprint for each in models if isinstance(each, Model)])
     return models
 
 
-def lora_loader(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
+def lora_loader(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
     patched = [(inputs[name], inputs.get(f"strength_{name}")) for name in ("model", "clip") if name in inputs]
     path = listed_path(node, "loras", inputs["lora_name"])
     if path is None or all(strength == 0 for _, strength in patched):
         return [model for model, _ in patched]
-    lora = Lora(_guest(reading, node, "lora", [path]).footprint, path)
-    return [
-        replace(each, loras=(*each.loras, lora)) if isinstance(each, Model) else each for each, _ in patched
-    ]
+    lora = Lora(_auxiliary(builder, node, "lora", [path]).footprint, path)
+    return [replace(m, loras=(*m.loras, lora)) if isinstance(m, Model) else m for m, _ in patched]
 
 
-def guest_loader(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
-    role, folder, name = GUESTS[node.outputs[0]]
+def auxiliary_loader(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
+    role, folder, name = AUXILIARY_LOADERS[node.outputs[0]]
     path = listed_path(node, folder, inputs.get(name))
-    return [_guest(reading, node, role, [path])] if path else None
+    return [_auxiliary(builder, node, role, [path])] if path else None
 
 
 def listed_path(node: Node, folder: str, name: Any, must_exist: bool = True) -> str | None:
-    """Only a name from ComfyUI's own list leads to a file."""
+    """The path of a name on ComfyUI's own list for that folder. No other name leads to a file."""
     if not isinstance(name, str):
         return None
-    path: str | None = (
-        folder_paths.get_full_path(folder, name) if name in folder_paths.get_filename_list(folder) else None
-    )
+    is_listed = name in folder_paths.get_filename_list(folder)
+    path: str | None = folder_paths.get_full_path(folder, name) if is_listed else None
     if path is None and must_exist:
         raise StagehandError(
             f"{node.class_type}: there is no {name!r:.200} in ComfyUI's {folder} folder. Put the file there, "
@@ -158,15 +144,23 @@ def listed_path(node: Node, folder: str, name: Any, must_exist: bool = True) -> 
 
 
 def _assemble(
-    reading: Reading, target: Target, node: Node, configs: tuple[ModelConfig, ...], clip_type: str
+    builder: WorkloadBuilder,
+    environment: Environment,
+    node: Node,
+    configs: tuple[ModelConfig, ...],
+    clip_type: str,
 ) -> Outputs:
-    reading.files.update(config.path for config in configs)
+    builder.files.update(config.path for config in configs)
     files = [inspected(config) for config in dict.fromkeys(configs)]
-    return assemble(files, clip_type, target, twin_of, node.id)
+    return assemble(KINDS, files, clip_type, environment, _twin_of, node.id)
 
 
-def _guest(reading: Reading, node: Node, role: str, paths: list[str]) -> Guest:
-    reading.files.update(paths)
+def _twin_of(recipe: Recipe) -> Built | None:
+    return Twin(recipe, SESSION.caches).find_or_build()
+
+
+def _auxiliary(builder: WorkloadBuilder, node: Node, role: str, paths: list[str]) -> AuxiliaryModel:
+    builder.files.update(paths)
     size_bytes, dtype = 0, None
     for path in paths:
         if (file := header_of(path)) and file.header.entries:
@@ -174,21 +168,19 @@ def _guest(reading: Reading, node: Node, role: str, paths: list[str]) -> Guest:
             dtype = dtype_name(max(file.header.entries.values(), key=lambda entry: entry.size_bytes).dtype)
         else:
             size_bytes += os.path.getsize(path)
-    main: torch.device = reading.target.machine.main
+    main: torch.device = builder.environment.machine.main
     title = " + ".join(map(os.path.basename, paths))
-    dtypes = dict.fromkeys(Stage, dtype) if dtype else {}
+    dtypes = dict.fromkeys(Tier, dtype) if dtype else {}
     footprint = ComponentFootprint(
         f"{node.id}:{role}", role, title, node.id, size_bytes, False, main, None, dtypes
     )
-    return Guest(reading.add_component(footprint), {"path": paths[0]})
+    return AuxiliaryModel(builder.add_component(footprint), paths[0])
 
 
-def _warn_of_overlap(reading: Reading, node: Node, footprints: list[ComponentFootprint]) -> None:
+def _warn_of_overlap(builder: WorkloadBuilder, node: Node, footprints: list[ComponentFootprint]) -> None:
     if footprints:
         size = size_text(sum(each.weight_bytes for each in footprints))
-        reading.warn(
-            node,
-            "loader_overlap",
-            f"{node.class_type} keeps {footprints[0].title} ({size}) in memory beside every other model "
-            "for the whole run. A Stagehand Loader can let go of it.",
+        cause = f"{node.class_type} keeps {footprints[0].title} ({size}) in memory beside every other model"
+        builder.warn(
+            node, "loader_overlap", f"{cause} for the whole run. A Stagehand Loader can let go of it."
         )

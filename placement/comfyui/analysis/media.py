@@ -1,5 +1,6 @@
 """Pictures and videos from files, and the models that look at pictures or enlarge them."""
 
+import math
 import os
 from typing import Any
 
@@ -7,30 +8,31 @@ import folder_paths
 import torch
 from PIL import Image
 
+from ...caches import CacheId
 from ...errors import StagehandError
 from ...planning.footprints import Way
 from ...planning.wording import picture_text
-from ...recent import Recent
 from ...tracing.outline import Record
 from ...tracing.weightless import NoRandomness, apart
 from ...weights.deferring import deferring, placeholders
 from ...weights.placeholder import Cell, Placeholder
 from ...weights.source import Zeros
-from ..passes.demand import Demand, by_formula, float_bytes
-from .footprints import header_of, identity
+from ..estimate.passes import PassFootprint, by_formula, float_bytes
+from ..session.state import SESSION
 from .prompt import Node
-from .reading import Reading
-from .values import UNKNOWN, Guest
+from .sizes import header_of, identity
+from .values import UNKNOWN, AuxiliaryModel
+from .workload_builder import WorkloadBuilder
 
-_SCALES: Recent[int] = Recent(32)
+_SCALES = CacheId[int](32)
 _ORIENTATION, _TURNED = 0x0112, (5, 6, 7, 8)
 _UPSCALE_TILE_PIXELS = 512 * 512
 _UPSCALE_BYTES_PER_VALUE = 384 * 4  # ComfyUI's estimate, for each value of a tile and unit of scale
 _VISION_BYTES_PER_VALUE = 64  # of the hidden state; a layer holds about sixteen of them in float32
 
 
-def load_image(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
-    if (path := _input_path(reading, node, inputs["image"])) is None:
+def load_image(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
+    if (path := _input_path(builder, node, inputs["image"])) is None:
         return None
     with Image.open(path) as image:
         # A PNG may keep its EXIF data behind the pixels, and asking for it decodes them.
@@ -40,15 +42,15 @@ def load_image(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[Any
         frames = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
         has_alpha = "A" in image.getbands() or "transparency" in image.info
     if node.outputs == ["MASK"]:
-        return [reading.picture(node, (1, height, width))]
+        return [builder.picture(node, (1, height, width))]
     mask_shape = (frames, height, width) if has_alpha else (frames, 64, 64)
-    return [reading.picture(node, (frames, height, width, 3)), reading.picture(node, mask_shape)]
+    return [builder.picture(node, (frames, height, width, 3)), builder.picture(node, mask_shape)]
 
 
-def load_video(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
+def load_video(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
     import av
 
-    if (path := _input_path(reading, node, inputs["file"])) is None:
+    if (path := _input_path(builder, node, inputs["file"])) is None:
         return None
     # As an open file, so that a playlist cannot lead to other files or hosts.
     with open(path, "rb") as file, av.open(file, options={"protocol_whitelist": "none"}) as container:
@@ -58,51 +60,45 @@ def load_video(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[Any
         return [Record(shape=(frames, stream.height, stream.width, 3), rate=rate)] if frames else None
 
 
-def video_components(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
+def video_components(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
     if not isinstance(video := inputs["video"], Record):
         return None
-    known = {"IMAGE": reading.picture(node, video["shape"]), "FLOAT": video["rate"]}
+    known = {"IMAGE": builder.picture(node, video["shape"]), "FLOAT": video["rate"]}
     return [known.get(kind, UNKNOWN) for kind in node.outputs]
 
 
-def upscale(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
+def upscale(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
     model, image = inputs["upscale_model"], inputs["image"]
-    if not isinstance(model, Guest) or not isinstance(image, torch.Tensor):
+    if not isinstance(model, AuxiliaryModel) or not isinstance(image, torch.Tensor):
         return None
-    scale = _SCALES.get_or_make(identity(model.facts["path"]), lambda: _scale_of(model.facts["path"]))
+    scale = SESSION.caches[_SCALES].get_or_make(identity(model.path), lambda: _scale_of(model.path))
     frames, height, width, channels = image.shape
     shape = (frames, height * scale, width * scale, channels)
     tile_bytes = min(height * width, _UPSCALE_TILE_PIXELS) * channels * scale * _UPSCALE_BYTES_PER_VALUE
-    working = by_formula(
-        tile_bytes + float_bytes(image.shape), Way.WHOLE, float_bytes(shape), 2 * float_bytes(shape)
-    )
-    reading.add_stage(node, Demand("upscale", f"Upscaling to {picture_text(*shape[:3])}", [working]), model)
-    return [reading.counted_already(shape)]
+    result_bytes, title = float_bytes(shape), f"Upscaling to {picture_text(*shape[:3])}"
+    working = by_formula(tile_bytes + float_bytes(image.shape), Way.WHOLE, result_bytes, 2 * result_bytes)
+    builder.add_stage(node, PassFootprint("upscale", title, [working]), model)
+    return [builder.counted_already(shape)]
 
 
-def vision_encode(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
+def vision_encode(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
     model, image = inputs["clip_vision"], inputs["image"]
-    file = header_of(model.facts["path"]) if isinstance(model, Guest) else None
+    file = header_of(model.path) if isinstance(model, AuxiliaryModel) else None
     positions = file and file.header.entries.get("vision_model.embeddings.position_embedding.weight")
     if not file or not positions or not isinstance(image, torch.Tensor):
         return None
     hidden = (image.shape[0], *positions.shape)
     projection = file.header.entries.get("visual_projection.weight", positions).shape
-    working = by_formula(
-        torch.Size(hidden).numel() * _VISION_BYTES_PER_VALUE, Way.WHOLE, 2 * float_bytes(hidden), 0
+    working = by_formula(math.prod(hidden) * _VISION_BYTES_PER_VALUE, Way.WHOLE, 2 * float_bytes(hidden), 0)
+    builder.add_stage(node, PassFootprint("vision", "Encoding a picture with CLIP vision", [working]), model)
+    states = dict.fromkeys(
+        ("last_hidden_state", "penultimate_hidden_states"), builder.counted_already(hidden)
     )
-    reading.add_stage(node, Demand("vision", "Encoding a picture with CLIP vision", [working]), model)
-    return [
-        Record(
-            last_hidden_state=reading.counted_already(hidden),
-            penultimate_hidden_states=reading.counted_already(hidden),
-            image_embeds=reading.counted_already((hidden[0], projection[0])),
-            mm_projected=None,
-        )
-    ]
+    embeds = builder.counted_already((hidden[0], projection[0]))
+    return [Record(**states, image_embeds=embeds, mm_projected=None)]
 
 
-def _input_path(reading: Reading, node: Node, name: Any) -> str | None:
+def _input_path(builder: WorkloadBuilder, node: Node, name: Any) -> str | None:
     """A name may have subfolders, but never leads out of ComfyUI's input, output or temp folder."""
     if not isinstance(name, str):
         return None
@@ -114,7 +110,7 @@ def _input_path(reading: Reading, node: Node, name: Any) -> str | None:
     if not os.path.isfile(path):
         cause = f"{node.class_type}: there is no {name!r:.200} among ComfyUI's inputs."
         raise StagehandError(f"{cause} Upload it, or choose another.", "missing_input")
-    reading.files.add(path)
+    builder.files.add(path)
     return path
 
 

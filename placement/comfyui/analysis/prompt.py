@@ -1,7 +1,7 @@
 """A graph in ComfyUI's API format, checked so that the rest of the analyzer can trust its form."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,11 +10,12 @@ import nodes
 from ...errors import Finding, StagehandError
 from ...graph_format import check_api_graph, is_link
 from .. import compat
+from ..session.state import SESSION
 
 _CONVERSIONS = {"INT": int, "FLOAT": float, "STRING": str, "BOOLEAN": bool}
 
 
-class Link(NamedTuple):
+class NodeLink(NamedTuple):
     node_id: str
     output: int
 
@@ -34,7 +35,7 @@ class Node:
     specs: Mapping[str, Input]
     nesting: Any
     constants: Mapping[str, Any]
-    links: Mapping[str, Link]
+    links: Mapping[str, NodeLink]
     faults: tuple[Finding, ...]
 
     @property
@@ -54,7 +55,7 @@ class Node:
         return compat.call_method(self.cls, method, inputs, self.nesting)
 
     def run(self, inputs: dict[str, Any]) -> tuple[Any, ...]:
-        result = self.call("execute" if hasattr(self.cls, "define_schema") else self.cls.FUNCTION, inputs)
+        result = self.call(compat.main_method(self.cls), inputs)
         return tuple(result["result"] if isinstance(result, dict) else getattr(result, "args", result))
 
 
@@ -63,35 +64,28 @@ class Prompt:
         """Raises for what is not a graph at all. Faults inside one are findings."""
         check_api_graph(graph)
         self._graph = graph
-        self._classes = {
-            node_id: cls
-            for node_id, entry in graph.items()
-            if (cls := nodes.NODE_CLASS_MAPPINGS.get(entry["class_type"]))
-        }
+        classes = {key: nodes.NODE_CLASS_MAPPINGS.get(entry["class_type"]) for key, entry in graph.items()}
+        self._classes = {node_id: cls for node_id, cls in classes.items() if cls}
         values = (value for entry in graph.values() for value in entry.get("inputs", {}).values())
-        self.links = {Link(*value) for value in values if is_link(value)}
+        self.links = {NodeLink(*value) for value in values if is_link(value)}
         self._declared: dict[Any, dict[str, Any]] = {}
 
     def unknown_types(self) -> list[Finding]:
-        advice = "Install the pack that has it, or update ComfyUI."
+        message = "This ComfyUI has no node {!r:.80}. Install the pack that has it, or update ComfyUI."
+        unknown = sorted(self._graph.keys() - self._classes.keys())
         return [
-            Finding(
-                "unknown_node", f"This ComfyUI has no node {entry['class_type']!r:.80}. {advice}", node_id
-            )
-            for node_id, entry in sorted(self._graph.items())
-            if node_id not in self._classes
+            Finding("unknown_node", message.format(self._graph[key]["class_type"]), key) for key in unknown
         ]
 
     def output_ids(self) -> list[str]:
-        return _in_order(
-            each for each, cls in self._classes.items() if getattr(cls, "OUTPUT_NODE", False) is True
-        )
+        classes = self._classes.items()
+        return _in_order(each for each, cls in classes if getattr(cls, "OUTPUT_NODE", False) is True)
 
     def ids_of(self, class_type: str) -> list[str]:
         return _in_order(each for each, entry in self._graph.items() if entry["class_type"] == class_type)
 
     def last_ids(self) -> list[str]:
-        """Those that nothing links to, then the rest, which only a cycle leaves unread."""
+        """The nodes that nothing links to, then the rest, which only a cycle leaves unread."""
         linked = {link.node_id for link in self.links}
         return sorted(_in_order(self._classes), key=linked.__contains__)
 
@@ -107,15 +101,13 @@ class Prompt:
         if cls not in self._declared:  # some list a folder every time
             self._declared[cls] = cls.INPUT_TYPES()
         declared, nesting = compat.input_specs(cls, self._declared[cls], given)
-        specs = {
-            name: Input(
-                spec[0] if isinstance(spec[0], str) else "COMBO", spec[1] if len(spec) > 1 else {}, required
-            )
-            for group, required in (("required", True), ("optional", False))
-            for name, spec in declared.get(group, {}).items()
-        }
+        specs = {}
+        for group in ("required", "optional"):
+            for name, (kind, *options) in declared.get(group, {}).items():
+                kind = kind if isinstance(kind, str) else "COMBO"
+                specs[name] = Input(kind, options[0] if options else {}, required=group == "required")
         constants, links, faults = {}, {}, []
-        checks_itself = hasattr(cls, "VALIDATE_INPUTS") and not hasattr(cls, "define_schema")
+        checks_itself = compat.validates_itself(cls)
         for name in sorted(given.keys() | specs.keys()):
             try:
                 if isinstance(given.get(name), list) and (name in specs or is_link(given[name])):
@@ -128,18 +120,33 @@ class Prompt:
                 faults.append(Finding(error.code, f"{entry['class_type']}: {name:.40} {error}", node_id))
         return Node(node_id, entry["class_type"], cls, specs, nesting, constants, links, tuple(faults))
 
-    def _link(self, value: list[Any]) -> Link:
+    def _link(self, value: list[Any]) -> NodeLink:
         if not is_link(value):
             raise StagehandError('is a list but not a link. Write a link as ["node id", output].', "bad_link")
         source = self._classes.get(value[0])
         if value[0] not in self._graph:
-            raise StagehandError(
-                f"links to node {value[0]:.40}, which is not there. Connect it again.", "bad_link"
-            )
+            cause = f"links to node {value[0]:.40}, which is not there."
+            raise StagehandError(f"{cause} Connect it again.", "bad_link")
         if source and not 0 <= value[1] < len(source.RETURN_TYPES):
             cause = f"links to output {value[1]} of node {value[0]:.40}, which has no such output."
             raise StagehandError(f"{cause} Connect it again.", "bad_link")
-        return Link(*value)
+        return NodeLink(*value)
+
+
+def upstream_paths(get_node: Callable[[str], Any], node_id: str) -> set[str] | None:
+    """The files of the ModelConfig nodes that lead to this node; None if another node supplies a name."""
+    paths: set[str] = set()
+    seen, waiting = {node_id}, [node_id]
+    while waiting:
+        node = get_node(waiting.pop())
+        if node["class_type"] == "StagehandModelConfig":
+            if is_link(name := node["inputs"]["file"]):
+                return None
+            paths.update(SESSION.folders.matches(name).values())
+        sources = {value[0] for value in node["inputs"].values() if is_link(value)} - seen
+        seen |= sources
+        waiting += sources
+    return paths
 
 
 def _in_order(node_ids: Any) -> list[str]:

@@ -6,13 +6,14 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ...caches import CacheId
 from ...devices.machine import CPU, Machine
 from ...graph_format import check_api_graph
 from ...planning.budget import usable_bytes
-from ...recent import Recent
 from ..memory import survey
+from ..session.state import SESSION
 from .analyzer import Analysis, analyze
-from .footprints import identity
+from .sizes import identity
 
 _SEEDS = ("seed", "noise_seed")
 _SAME_MEMORY = 0.02  # free memory never stands still, and each stage is planned for it when it starts
@@ -24,34 +25,28 @@ class _Known:
     files: Hashable
 
 
-KNOWN: Recent[_Known] = Recent(4)  # few, because each holds its twins
+KNOWN = CacheId[_Known](4, is_large=True)  # each holds its twins
 
 
 def analysis_for_queue(graph: Any, outputs: Any) -> Analysis:
-    """A refusal is never reused, so that it always rests on the present figures."""
+    """Analyzes the graph, or reuses a valid plan. A refusal always rests on the present figures."""
     check_api_graph(graph)
-    key = json.dumps(
-        [{node_id: _without_seed(entry) for node_id, entry in graph.items()}, outputs], sort_keys=True
-    )
-    known = KNOWN.pop(key)
-    if (
-        known is None
-        or known.files != _identities(known.analysis.files)
-        or not _is_same(known.analysis.plan.machine, survey())
-    ):
+    seedless = {node_id: _without_seed(entry) for node_id, entry in graph.items()}
+    key = json.dumps([seedless, outputs], sort_keys=True)
+    known = SESSION.caches[KNOWN].pop(key)
+    has_same_files = known and known.files == _identities(known.analysis.files)
+    if not (known and has_same_files and _is_same(known.analysis.plan.machine, survey())):
         analysis = analyze(graph, outputs=outputs)
         known = _Known(analysis, _identities(analysis.files))
     if known.analysis.plan.valid:
-        KNOWN.put(key, known)
+        SESSION.caches[KNOWN].put(key, known)
     return known.analysis
 
 
 def _without_seed(entry: dict[str, Any]) -> list[Any]:
     inputs = entry.get("inputs", {}).items()
-    return [
-        entry["class_type"],
-        {name: 0 if name in _SEEDS and type(each) is int else each for name, each in inputs},
-    ]
+    seedless = {name: 0 if name in _SEEDS and type(each) is int else each for name, each in inputs}
+    return [entry["class_type"], seedless]
 
 
 def _identities(paths: Iterable[str]) -> Hashable:

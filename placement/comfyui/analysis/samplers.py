@@ -7,51 +7,46 @@ from typing import Any
 import comfy.sampler_helpers
 
 from .. import compat
-from ..passes.sampling import Sampling, sampling
+from ..estimate.passes import describe_pass
+from ..estimate.sampling import Sampling
 from .prompt import Node
-from .reading import Reading
-from .values import UNKNOWN, Guest, Guider, Model, controls_of, unknown_conditioning
+from .values import UNKNOWN, AuxiliaryModel, Guider, Model, controls_of, unknown_conditioning
+from .workload_builder import WorkloadBuilder
 
 _MAX_CONDS = 64
 
 
-def guider(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[Any]:
+def guider(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any]:
     return [_guider_of(node, inputs)]
 
 
-def sampler(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[Any]:
-    """Any node that turns a latent into another with a model. Another pack's may do anything else too."""
+def sampler(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any]:
+    """Reads any node that turns a latent into another with a model. Another pack's may do more."""
     given = inputs["guider"] if "guider" in inputs else _guider_of(node, inputs)
     given = given if isinstance(given, Guider) else Guider(UNKNOWN, ())
     model, latent = given.model, inputs["latent_image"]
-    guests = [guest for conditioning in given.conds for guest in controls_of(conditioning)]
+    auxiliaries = [auxiliary for conditioning in given.conds for auxiliary in controls_of(conditioning)]
     if not isinstance(model, Model) or not isinstance(latent, dict):
-        cause = (
-            "the size of its latent is not known" if isinstance(model, Model) else "its model is not known"
-        )
-        reading.add_unknown_stage(node, "sample", model, cause, guests)
+        cause = ("the size of its latent" if isinstance(model, Model) else "its model") + " is not known"
+        builder.add_unknown_stage(node, "sample", model, cause, auxiliaries)
         return [UNKNOWN] * len(node.outputs)
 
-    with reading.rehearsing(node):
-        samples = compat.latent_for(model.twin.stock, latent)
-    entries = [
-        entry
-        for each in given.conds
-        for entry in (each if isinstance(each, list) else unknown_conditioning())
-    ]
+    with builder.weightless(node):
+        samples = compat.latent_for(model.twin.built.stock, latent)
+    conds = (each if isinstance(each, list) else unknown_conditioning() for each in given.conds)
+    entries = [entry for each in conds for entry in each]
     entries = entries[:_MAX_CONDS] or unknown_conditioning()
     shapes = [each.shape for each in samples.unbind()] if samples.is_nested else [samples.shape]
     work = Sampling.of(shapes, comfy.sampler_helpers.convert_cond(entries), model.altered or given.altered)
     work = replace(work, conds_known=all(entry[0] is not None for entry in entries))
-    reading.add_stage(node, sampling(model.recipe, model.footprint.device, work), model, guests)
+    builder.add_stage(node, describe_pass(model.twin, model.footprint.device, work), model, auxiliaries)
     result = {**{key: value for key, value in latent.items() if "ratio" not in key}, "samples": samples}
     return [result if kind == "LATENT" else UNKNOWN for kind in node.outputs]
 
 
-def apply_control(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[Any]:
-    added = tuple(
-        each for each in inputs.values() if isinstance(each, Guest) and each.footprint.role == "controlnet"
-    )
+def apply_control(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any]:
+    models = (each for each in inputs.values() if isinstance(each, AuxiliaryModel))
+    added = tuple(each for each in models if each.footprint.role == "controlnet")
     results = []
     for name in ("conditioning",) if "conditioning" in inputs else ("positive", "negative"):
         given = inputs[name] if isinstance(inputs[name], list) else unknown_conditioning()
@@ -61,11 +56,8 @@ def apply_control(reading: Reading, node: Node, inputs: dict[str, Any]) -> list[
 
 
 def _guider_of(node: Node, inputs: dict[str, Any]) -> Guider:
-    conds = {
-        name: inputs[name]
-        for name, spec in node.specs.items()
-        if spec.type == "CONDITIONING" and name in inputs
-    }
+    names = (name for name, spec in node.specs.items() if spec.type == "CONDITIONING")
+    conds = {name: inputs[name] for name in names if name in inputs}
     cfg = inputs.get("cfg")
     if isinstance(cfg, int | float) and math.isclose(cfg, 1.0) and len(conds) == 2:
         conds.pop("negative", None)

@@ -9,11 +9,12 @@ from ...planning.footprints import Estimate
 from ...tracing.outline import filled
 from ...tracing.weightless import apart
 from ..compat import formatted_latent
-from ..passes.text import encoding, trace_encoding
-from ..vae.ways import StockTile, VaeFootprint, VaePass
+from ..estimate.passes import describe_pass
+from ..estimate.text import Encoding
+from ..estimate.vae_ways import StockTile, VaePass
 from .prompt import Node
-from .reading import Reading
 from .values import Model, unknown_conditioning
+from .workload_builder import WorkloadBuilder
 
 
 class NotFollowed(Exception):
@@ -21,32 +22,29 @@ class NotFollowed(Exception):
 
 
 class _StandIn:
-    def __init__(self, reading: Reading, node: Node, model: Model) -> None:
-        self._reading, self._node, self._model = reading, node, model
+    def __init__(self, builder: WorkloadBuilder, node: Node, model: Model) -> None:
+        self._builder, self._node, self._model = builder, node, model
 
 
 class ClipStandIn(_StandIn):
     text_is_known = True
 
     def tokenize(self, *args: Any, **kwargs: Any) -> Any:
-        return self._model.twin.stock.tokenize(*args, **kwargs)
+        return self._model.twin.built.stock.tokenize(*args, **kwargs)
 
     def encode_from_tokens_scheduled(
         self, tokens: Any, unprojected: bool = False, add_dict: Any = None, **ignored: Any
     ) -> Any:
-        model = self._model
         with apart():
-            for each in model.each():
-                demand = encoding(model.recipe, each.footprint.device, tokens, each.unit)
+            for each in self._model.each():
+                footprint = describe_pass(each.twin, each.footprint.device, Encoding(tokens, each.encoder))
                 if not self.text_is_known:
-                    demand = replace(
-                        demand, ways=[replace(way, estimate=Estimate.UNKNOWN) for way in demand.ways]
-                    )
-                self._reading.add_stage(self._node, demand, each)
-            found = trace_encoding(model.recipe, model.footprint.device, tokens)
-        if found is None:
+                    ways = [replace(way, estimate=Estimate.UNKNOWN) for way in footprint.ways]
+                    footprint = replace(footprint, ways=ways)
+                self._builder.add_stage(self._node, footprint, each)
+        if footprint.result is None:
             return unknown_conditioning()
-        cond, pooled, *extras = filled(found.result)
+        cond, pooled, *extras = filled(footprint.result)
         return [[cond, {"pooled_output": pooled, **(extras[0] if extras else {}), **(add_dict or {})}]]
 
 
@@ -57,7 +55,7 @@ class VaeStandIn(_StandIn):
     def __getattr__(self, name: str) -> Any:
         if name in ("patcher", "first_stage_model") or "code_tiled" in name:
             raise NotFollowed("it uses the VAE in a way of its own")
-        return getattr(self._model.twin.stock, name)
+        return getattr(self._model.twin.built.stock, name)
 
     def decode(self, samples: torch.Tensor, vae_options: Any = None) -> torch.Tensor:
         return self._pass(True, samples, None).movedim(1, -1)
@@ -76,16 +74,15 @@ class VaeStandIn(_StandIn):
         return self._formatted(self._pass(False, pixels, StockTile(tile_x, tile_t)))
 
     def _formatted(self, latent: torch.Tensor) -> Any:
-        return formatted_latent(self._model.twin.stock, latent)
+        return formatted_latent(self._model.twin.built.stock, latent)
 
     def _pass(self, decoding: bool, x: torch.Tensor, tile: StockTile | None) -> torch.Tensor:
         model = self._model
         device = self.device or model.footprint.device
         work = VaePass(decoding, tuple(x.shape), tile, self.may_cut, model.footprint.managed)
         with apart():
-            footprint = VaeFootprint(model.recipe, device, work)
-            self._reading.add_stage(self._node, footprint.demand(), model, device=device)
-            shape = footprint.result_shape
-        if shape is None:
+            footprint = describe_pass(model.twin, device, work)
+            self._builder.add_stage(self._node, footprint, model, device=device)
+        if not isinstance(footprint.result, tuple):
             raise NotFollowed("the size of the VAE's result is not known")
-        return self._reading.counted_already(shape)
+        return self._builder.counted_already(footprint.result)

@@ -4,12 +4,12 @@ latents, pictures and conditioning are what they would be, with weightless tenso
 from __future__ import annotations
 
 from collections.abc import Container, Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...config import ModelConfig
 from ...planning.footprints import ComponentFootprint
-from ..recipes import Built, Recipe
+from ..build.twins import Twin
 
 
 class _Unknown:
@@ -31,17 +31,16 @@ class Model:
     """A MODEL, CLIP or VAE."""
 
     footprint: ComponentFootprint
-    recipe: Recipe
-    twin: Built
+    twin: Twin
     loras: tuple[Lora, ...] = ()
     altered: bool = False  # by a node whose effect on memory is not known
     encoders: tuple[ComponentFootprint, ...] = ()  # of a CLIP that has several
-    unit: int | None = None  # which of those this is
+    encoder: int | None = None  # which of those this is
 
     def each(self) -> list[Model]:
-        """One for each component."""
+        """The model's components, each as a model of its own."""
         apart = enumerate(self.encoders)
-        return [replace(self, footprint=each, encoders=(), unit=index) for index, each in apart] or [self]
+        return [replace(self, footprint=each, encoders=(), encoder=index) for index, each in apart] or [self]
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class Loaded:
     """What a Stagehand Loader was given, and what that came to."""
 
     configs: tuple[ModelConfig, ...]
-    build: Hashable
+    build_key: Hashable
     footprints: list[ComponentFootprint]
     aliases: dict[str, list[str]]  # by component, what overrides can call it
 
@@ -58,11 +57,11 @@ class Loaded:
 
 
 @dataclass(frozen=True, eq=False)
-class Guest:
+class AuxiliaryModel:
     """A model that only its size is known of, such as a ControlNet."""
 
     footprint: ComponentFootprint
-    facts: dict[str, Any] = field(default_factory=dict)
+    path: str
 
 
 @dataclass(frozen=True)
@@ -72,12 +71,12 @@ class Guider:
     altered: bool = False
 
 
-def unknown_conditioning(guests: tuple[Guest, ...] = ()) -> list[Any]:
-    """Nodes can add to it, and it carries ControlNets on."""
-    return [[None, {"control": guests} if guests else {}]]
+def unknown_conditioning(auxiliaries: tuple[AuxiliaryModel, ...] = ()) -> list[Any]:
+    """Conditioning of an unknown size. Nodes can add to it, and it carries ControlNets on."""
+    return [[None, {"control": auxiliaries} if auxiliaries else {}]]
 
 
-def controls_of(conditioning: Any) -> tuple[Guest, ...]:
+def controls_of(conditioning: Any) -> tuple[AuxiliaryModel, ...]:
     entries = conditioning if isinstance(conditioning, list) else []
     found = (each[1].get("control") or () for each in entries if isinstance(each, list) and len(each) == 2)
-    return tuple(dict.fromkeys(guest for guests in found for guest in guests))
+    return tuple(dict.fromkeys(auxiliary for auxiliaries in found for auxiliary in auxiliaries))

@@ -5,25 +5,25 @@ from collections.abc import Generator, Iterable
 from typing import Any
 
 from ...errors import Finding
-from .prompt import Link, Node, Prompt
-from .reading import Reading
-from .rules import outputs_of
+from .node_rules import outputs_of
+from .prompt import Node, NodeLink, Prompt
 from .values import UNKNOWN
+from .workload_builder import WorkloadBuilder
 
 log = logging.getLogger(__name__)
 
 # A visit asks for the value behind a link, and says whether the run is sure to need it.
-Visit = Generator[tuple[Link, bool], Any, list[Any]]
+NodeVisit = Generator[tuple[NodeLink, bool], Any, list[Any]]
 
 
-def walk(prompt: Prompt, reading: Reading, roots: Iterable[str]) -> set[str]:
-    """Returns the nodes that are sure to run. It keeps its own stack, because a chain can be long."""
+def walk(prompt: Prompt, builder: WorkloadBuilder, roots: Iterable[str]) -> set[str]:
+    """Reads the graph, and returns the nodes that are sure to run. Long chains need its own stack."""
     outputs: dict[str, list[Any]] = {}
     needs: dict[str, list[str]] = {}
     roots = list(roots)
     for root in roots:
-        visits: dict[str, Visit] = {} if root in outputs else {root: _visit(reading, prompt.node(root))}
-        waiting: dict[str, Link] = {}
+        visits: dict[str, NodeVisit] = {} if root in outputs else {root: _visit(builder, prompt.node(root))}
+        waiting: dict[str, NodeLink] = {}
         while visits:
             node_id = next(reversed(visits))
             link = waiting.pop(node_id, None)
@@ -38,9 +38,9 @@ def walk(prompt: Prompt, reading: Reading, roots: Iterable[str]) -> set[str]:
                 needs.setdefault(node_id, []).append(link.node_id)
             if link.node_id in visits:
                 cause = f"Node {node_id} leads back to itself through node {link.node_id}."
-                reading.faults.append(Finding("cycle", f"{cause} Remove a link of that loop.", node_id))
+                builder.faults.append(Finding("cycle", f"{cause} Remove a link of that loop.", node_id))
             elif link.node_id not in outputs and prompt.has(link.node_id):
-                visits[link.node_id] = _visit(reading, prompt.node(link.node_id))
+                visits[link.node_id] = _visit(builder, prompt.node(link.node_id))
 
     needed = set(roots)
     while roots:
@@ -50,11 +50,11 @@ def walk(prompt: Prompt, reading: Reading, roots: Iterable[str]) -> set[str]:
     return needed
 
 
-def _value(outputs: dict[str, list[Any]], link: Link) -> Any:
+def _value(outputs: dict[str, list[Any]], link: NodeLink) -> Any:
     return outputs[link.node_id][link.output] if link.node_id in outputs else UNKNOWN
 
 
-def _visit(reading: Reading, node: Node) -> Visit:
+def _visit(builder: WorkloadBuilder, node: Node) -> NodeVisit:
     inputs = dict(node.constants)
     lazy = [name for name in node.links if name in node.specs and node.specs[name].options.get("lazy")]
     for name, link in node.links.items():
@@ -69,11 +69,11 @@ def _visit(reading: Reading, node: Node) -> Visit:
             lazy.remove(name)
 
     if node.faults:
-        reading.faults += node.faults
+        builder.faults += node.faults
         return [UNKNOWN] * len(node.outputs)
     if len(chosen) == 1 and _is_switch(node):
         return [inputs[chosen[0]], *[UNKNOWN] * len(node.outputs)]
-    return outputs_of(reading, node, inputs)
+    return outputs_of(builder, node, inputs)
 
 
 def _wanted(node: Node, inputs: dict[str, Any]) -> list[str] | None:

@@ -5,7 +5,7 @@ import gc
 import pytest
 
 from cgroup_trees import V2, enter_container, v2
-from comfyui_stagehand.placement.comfyui.memory import LEDGER
+from comfyui_stagehand.placement.comfyui.session.state import SESSION
 from comfyui_stagehand.placement.units import GIB, MIB
 from comfyui_stagehand.placement.weights.file import WeightFile
 from harness import Failed, Refused, call
@@ -73,7 +73,7 @@ def test_unified_memory_is_planned_as_one_pool_with_one_copy(comfy):
 
 def test_unified_memory_holds_one_copy(comfy, machine, monkeypatch):
     machine.cards[0].capacity, machine.cards[0].integrated = 4 * GIB, True
-    monkeypatch.setitem(vars(LEDGER.surroundings), "ram", machine.cards[0].device)
+    monkeypatch.setitem(vars(SESSION.ledger.backend), "ram", machine.cards[0].device)
     seen = []
     comfy.run(*medium(vram("cpu cpu cuda cuda")).each_step(lambda: seen.append(held_bytes())).latent())
     assert seen[-1] == held_bytes() == {"cuda:0": pytest.approx(281 * MIB, abs=MIB)}
@@ -199,7 +199,9 @@ def test_a_stage_checks_again_when_it_starts(comfy, machine):
 
 @pytest.mark.cpu_only
 @pytest.mark.falls_back
-@pytest.mark.parametrize("part", ["analysis.analyzer.plan_run", "analysis.analyzer.walk", "staged.sampling"])
+@pytest.mark.parametrize(
+    "part", ["analysis.analyzer.plan_run", "analysis.analyzer.walk", "models.diffusion.describe_pass"]
+)
 def test_a_fault_in_the_analyzer_never_blocks_a_run(comfy, monkeypatch, caplog, part):
     expected = comfy.reference(*Job("wan", STOCK).picture())
     monkeypatch.setattr(f"comfyui_stagehand.placement.comfyui.{part}", None)

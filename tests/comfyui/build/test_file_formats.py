@@ -10,7 +10,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from comfyui_stagehand.placement.comfyui.files import file_names
+from comfyui_stagehand.placement.comfyui.session.state import SESSION
 from comfyui_stagehand.placement.units import MIB
 from comfyui_stagehand.placement.weights.file import WeightFile
 from harness import Failed, Refused
@@ -49,7 +49,7 @@ def refusal(comfy, name):
 @pytest.mark.mainly("cpu")
 def test_shards_are_listed_and_run_as_one_model(comfy, weights, expected):
     paths = write_shards(comfy, weights)
-    (name,) = (each for each in file_names() if "-of-" in each)
+    (name,) = (each for each in SESSION.folders.file_names() if "-of-" in each)
     assert os.path.basename(name) == paths[0].name
     assert comfy.digest(*Job("wan", DISK, name).latent()) == expected
     assert comfy.digest(*Job("wan", RAM, name.replace("00001", "00003")).latent()) == expected
@@ -78,7 +78,7 @@ def test_a_replaced_shard_is_loaded_anew(comfy, weights, expected):
 )
 def test_a_missing_or_broken_shard_is_named(comfy, weights, damage, words):
     damage(write_shards(comfy, weights))
-    assert sum("-of-" in each for each in file_names()) == 1
+    assert sum("-of-" in each for each in SESSION.folders.file_names()) == 1
     assert words in refusal(comfy, "big/wan-00002-of-00003.safetensors")
 
 
@@ -141,7 +141,7 @@ def test_a_torch_file_that_cannot_stream_is_held_in_ram_and_the_plan_says_so(com
 
 @pytest.mark.cpu_only
 @pytest.mark.falls_back
-@pytest.mark.parametrize("failing", ["detection._attempt", "recipes.adopt"])
+@pytest.mark.parametrize("failing", ["build.detection._attempt", "build.recipes.adopt"])
 def test_a_load_that_fails_keeps_nothing_of_a_file_that_it_read_whole(comfy, weights, monkeypatch, failing):
     files, make = [], WeightFile.__init__
     monkeypatch.setattr(WeightFile, "__init__", lambda file, *args: files.append(file) or make(file, *args))
@@ -240,7 +240,7 @@ def test_file_names_as_people_have_them(comfy, weights, expected, tmp_path, name
     )
     if linked:
         path.symlink_to(target)
-    assert os.path.normpath(name) in file_names()
+    assert os.path.normpath(name) in SESSION.folders.file_names()
     found = comfy.digest(*Job("wan", DISK, unicodedata.normalize("NFC", name).replace("/", "\\")).latent())
     assert (found == expected) != name.endswith("GGUF")
 
@@ -263,7 +263,7 @@ def test_a_tiny_vae_of_two_files_equals_stock(comfy, name, suffix):
         latent = graph.add("VAEEncode", pixels=image, vae=vae)
         return graph, latent, graph.add("VAEDecode", samples=latent, vae=vae)
 
-    assert [each for each in file_names() if each.startswith("tae")] == [name]
+    assert [each for each in SESSION.folders.file_names() if each.startswith("tae")] == [name]
     assert comfy.digest(*round_trip(staged=True)) == comfy.digest(*round_trip(staged=False))
 
 

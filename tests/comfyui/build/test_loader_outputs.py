@@ -11,9 +11,9 @@ import sentencepiece
 import torch
 from huggingface_hub import hf_hub_download
 
-from comfyui_stagehand.placement.comfyui.detection import clip_type_for
-from comfyui_stagehand.placement.comfyui.files import file_names
-from comfyui_stagehand.placement.comfyui.patcher import StagedPatcher
+from comfyui_stagehand.placement.comfyui.build.detection import clip_type_for
+from comfyui_stagehand.placement.comfyui.models.patcher import StagedPatcher
+from comfyui_stagehand.placement.comfyui.session.state import SESSION
 from comfyui_stagehand.placement.units import KIB
 from harness import call
 from jobs import DISK, RAM, STOCK, Job, add_config, add_loader, bytes_read, held_bytes, staged_models, vram
@@ -95,8 +95,8 @@ def test_names_as_people_and_scripts_write_them(comfy, name, inputs):
 
 @pytest.mark.cpu_only
 def test_the_list_has_the_stock_loaders_names(comfy):
-    assert {models.SD15, models.FLUX, models.CLIP_L, models.WAN_VAE} <= set(file_names())
-    assert models.WAN_LORA not in file_names()
+    assert {models.SD15, models.FLUX, models.CLIP_L, models.WAN_VAE} <= set(SESSION.folders.file_names())
+    assert models.WAN_LORA not in SESSION.folders.file_names()
 
 
 @pytest.mark.cpu_only

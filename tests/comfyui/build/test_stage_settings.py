@@ -256,9 +256,9 @@ def test_each_text_encoder_file_has_its_own_stages(comfy):
         model.t5xxl.transformer.encoder.block[0].layer[0].SelfAttention.k.weight.dtype == torch.float8_e4m3fn
     )
     components = {
-        layer.name.split(".")[0]: layer.component
+        layer.name.split(".")[0]: layer.file
         for layer in staged_models()[0].layers
         if layer.borrows and layer.all_slots[0].weights[0].held.file
     }
-    assert components["clip_l"].places.onload == torch.device("cpu")
-    assert components["t5xxl"].places.onload is Keyword.DISK
+    assert components["clip_l"].devices.onload == torch.device("cpu")
+    assert components["t5xxl"].devices.onload is Keyword.DISK

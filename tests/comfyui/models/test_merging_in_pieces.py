@@ -2,8 +2,8 @@
 
 import pytest
 
-from comfyui_stagehand.placement.comfyui import low_rank
-from comfyui_stagehand.placement.recent import Recent
+from comfyui_stagehand.placement.caches import CacheId
+from comfyui_stagehand.placement.comfyui.models import low_rank
 from jobs import DISK, RAM, RESIDENT, STOCK, Job
 
 pytestmark = pytest.mark.cpu_only
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.cpu_only
 def merged_in_pieces(monkeypatch):
     """For each such merge, whether it was in place. The small models' weights take several pieces."""
     calls, in_pieces = [], low_rank._in_pieces
-    monkeypatch.setattr(low_rank, "_AGREES", Recent(256))
+    monkeypatch.setattr(low_rank, "_AGREES", CacheId(256))
     monkeypatch.setattr(low_rank, "_MIN_VALUES", 1)
     monkeypatch.setattr(low_rank, "_PIECE_VALUES", 48 * 128)
 

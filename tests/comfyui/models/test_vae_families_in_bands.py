@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from banding import in_bands
-from comfyui_stagehand.placement.comfyui.vae import model as vae_model
+from comfyui_stagehand.placement.comfyui.estimate import vae_calls
 from testbed.random_weights import usual_values
 
 pytestmark = pytest.mark.cpu_only
@@ -65,9 +65,9 @@ def test_each_vae_family_gives_its_whole_result_in_bands(family, decoding, shape
 
     model, x = small_vae(family), torch.randn(shape, generator=torch.Generator().manual_seed(1))
     expected = model.decode(x) if decoding else model.encode(x)
-    with vae_model.attention_replaced(model, lambda live: pytorch_attention):
+    with vae_calls.attention_replaced(model, lambda live: pytorch_attention):
         for rows in (45, 19):
-            found, planned = in_bands(model, x, rows, partial(vae_model.run, model, decoding))
+            found, planned = in_bands(model, x, rows, partial(vae_calls.run, model, decoding))
             torch.testing.assert_close(found, expected, atol=1e-4 * expected.std(), rtol=0)
     # Nothing above the latent's resolution runs whole.
     latent_height = min(shape[-2], expected.shape[-2])

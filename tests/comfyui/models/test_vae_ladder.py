@@ -6,6 +6,8 @@ from functools import partial
 import pytest
 import torch
 
+from comfyui_stagehand.placement.comfyui.estimate.vae_ways import Piece
+from comfyui_stagehand.placement.comfyui.models.vae_pieces import PieceByPiece
 from comfyui_stagehand.placement.planning import budget
 from comfyui_stagehand.placement.runtime.stream import Stream
 from comfyui_stagehand.placement.units import GIB, MIB
@@ -230,8 +232,6 @@ def test_a_vae_that_bands_cannot_split_gets_one_pass_of_blended_tiles(comfy, car
 @pytest.mark.cpu_only
 def test_tiles_in_time_land_on_the_right_frames(comfy):
     from comfyui_stagehand.placement.bands.tiles import Axis
-    from comfyui_stagehand.placement.comfyui.vae.pieces import PieceByPiece
-    from comfyui_stagehand.placement.comfyui.vae.ways import Piece
 
     class Repeats(torch.nn.Module):
         """A causal decoder that looks at no neighbour, so tiles must give exactly its whole result."""

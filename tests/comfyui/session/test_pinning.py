@@ -4,8 +4,8 @@ import comfy.model_management as management
 import pytest
 import torch
 
-from comfyui_stagehand.placement.planning.budget import STAGING_BYTES
 from comfyui_stagehand.placement.runtime.transfer import CudaLink
+from comfyui_stagehand.placement.transfer_sizes import STAGING_BYTES
 from comfyui_stagehand.placement.units import GIB, MIB
 from comfyui_stagehand.placement.weights.source import Held
 from jobs import RAM, STOCK, Job, add_loader, held_bytes, vram

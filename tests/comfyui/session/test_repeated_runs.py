@@ -5,8 +5,8 @@ import os
 import pytest
 import torch
 
-from comfyui_stagehand.placement.comfyui import twins
 from comfyui_stagehand.placement.comfyui.analysis import reuse
+from comfyui_stagehand.placement.comfyui.build import twins
 from comfyui_stagehand.placement.devices import host
 from comfyui_stagehand.placement.runtime.moving import Mover
 from comfyui_stagehand.placement.tracing.tracer import Tracer

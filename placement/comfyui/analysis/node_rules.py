@@ -1,0 +1,157 @@
+"""Which rule reads which node. A rule gives the node's outputs, or None if it cannot tell them."""
+
+import logging
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import comfy.model_management as management
+
+from ...errors import Finding, StagehandError
+from ...planning.footprints import ReleaseStep
+from ..build.missing import Missing
+from ..models.kinds import KIND_OF_SOCKET
+from . import loaders, media, samplers, weightless_nodes
+from .prompt import Node, upstream_paths
+from .stand_ins import NotFollowed
+from .values import UNKNOWN, AuxiliaryModel, Model, controls_of, unknown_conditioning
+from .workload_builder import WorkloadBuilder
+
+log = logging.getLogger(__name__)
+
+Rule = Callable[[WorkloadBuilder, Node, dict[str, Any]], list[Any] | None]
+
+_HARMLESS = re.compile(r"ModelSampling.*|CLIPSetLastLayer|T5TokenizerOptions|CFG(Norm|ZeroStar)|RescaleCFG")
+_STOCK_LOADERS = re.compile(
+    r"(ImageOnly|unCLIP)?CheckpointLoader(Simple)?|UNETLoader|(Dual|Triple|Quadruple)?CLIPLoader|VAELoader"
+)
+# A node that takes the first type and gives one of the others is a stage of that kind.
+_STAGES = (
+    ("sample", ("MODEL", "GUIDER"), {"LATENT", "IMAGE"}),
+    ("decode", ("VAE",), {"IMAGE", "AUDIO"}),
+    ("vae_encode", ("VAE",), {"LATENT", "CONDITIONING"}),
+    ("encode", ("CLIP",), {"CONDITIONING", "STRING"}),
+    ("vision", ("CLIP_VISION",), {"CLIP_VISION_OUTPUT", "CONDITIONING"}),
+    ("upscale", ("UPSCALE_MODEL", "LATENT_UPSCALE_MODEL"), {"IMAGE", "LATENT"}),
+)
+
+
+def outputs_of(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any]:
+    steps_before, cause, outputs = len(builder.steps), "its sizes are only known once it runs", None
+    try:
+        _refuse_missing_models(node, inputs)
+        rule = _rule_for(node)
+        outputs = rule and rule(builder, node, inputs)
+    except StagehandError as error:
+        builder.faults.append(Finding(error.code, str(error), node.id))
+        return [UNKNOWN] * len(node.outputs)
+    except management.InterruptProcessingException:
+        raise
+    except NotFollowed as error:
+        cause = str(error)
+    except Exception as error:
+        log.debug("Stagehand: could not follow %s.", node.name, exc_info=True)
+        cause = f"following it failed with {error!r:.200}"
+        builder.warn(node, "unknown_size", f"The sizes that {node.name} gives are not known: {cause}.")
+    if outputs is None:
+        if len(builder.steps) == steps_before:
+            _add_unknown_stages(builder, node, inputs, cause)
+        outputs = [_passed_on(node, kind, inputs) for kind in node.outputs]
+    outputs = [*outputs, *[UNKNOWN] * len(node.outputs)]
+    return [
+        unknown_conditioning() if each is UNKNOWN and kind == "CONDITIONING" else each
+        for each, kind in zip(outputs, node.outputs, strict=False)
+    ]
+
+
+def _settings(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
+    """The nodes that only describe are simply run."""
+    return None if any(value is UNKNOWN for value in inputs.values()) else list(node.run(inputs))
+
+
+def _release(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any]:
+    everything = inputs.get("scope") == "all"
+    paths = set() if everything else upstream_paths(builder.prompt.entry, node.id)
+    released = (name for name, files in builder.paths.items() if everything or paths is None or files & paths)
+    builder.steps.append(ReleaseStep(frozenset(released)))
+    return [inputs["value"]]
+
+
+def _select_device(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> None:
+    """Its cached output would stay behind when the Policy moves the model."""
+    is_ours = any(isinstance(each, Model) and each.footprint.managed for each in inputs.values())
+    if is_ours and builder.environment.resolved.policy and inputs.get("device") != "default":
+        raise StagehandError(
+            f"{node.name} and the Policy both say where a model computes. Remove the node, and write an "
+            "override in the Policy.",
+            "conflict",
+        )
+
+
+_SETTINGS = ("VRAMConfig", "ModelConfig", "MergeModelConfigs", "VRAMLimit", "Policy")
+_BY_NAME: dict[str, Rule] = {
+    **{f"Stagehand{name}": _settings for name in _SETTINGS},
+    "StagehandLoader": loaders.stagehand_loader,
+    "StagehandTextEncode": weightless_nodes.text_encode,
+    "StagehandRelease": _release,
+    **dict.fromkeys(("SelectModelDevice", "SelectCLIPDevice", "SelectVAEDevice"), _select_device),
+    "FluxKontextImageScale": weightless_nodes.kontext_scale,
+    **dict.fromkeys(("LoraLoader", "LoraLoaderModelOnly"), loaders.lora_loader),
+    **dict.fromkeys(("LoadImage", "LoadImageMask", "LoadImageOutput"), media.load_image),
+    "LoadVideo": media.load_video,
+    "GetVideoComponents": media.video_components,
+    "ImageUpscaleWithModel": media.upscale,
+    "CLIPVisionEncode": media.vision_encode,
+}
+
+
+def _rule_for(node: Node) -> Rule | None:
+    if node.class_type in _BY_NAME:
+        return _BY_NAME[node.class_type]
+    if weightless_nodes.runs_weightless(node):
+        return weightless_nodes.run_weightless
+    takes, gives = {spec.type for spec in node.specs.values()}, node.outputs
+    if takes & {"MODEL", "GUIDER"} and "latent_image" in node.specs and "LATENT" in gives:
+        return samplers.sampler
+    if gives == ["GUIDER"] and "MODEL" in takes:
+        return samplers.guider
+    if not node.is_stock or not gives:
+        return None
+    if _STOCK_LOADERS.fullmatch(node.class_type):
+        return loaders.stock_loader
+    if gives[0] in loaders.AUXILIARY_LOADERS and "Loader" in node.class_type:
+        return loaders.auxiliary_loader
+    return samplers.apply_control if "CONTROL_NET" in takes and set(gives) == {"CONDITIONING"} else None
+
+
+def _refuse_missing_models(node: Node, inputs: dict[str, Any]) -> None:
+    """An optional input, or any of another pack's node, may well go unused."""
+    for name, value in inputs.items():
+        spec = node.specs.get(name)
+        if isinstance(value, Missing) and spec and spec.required and spec.type in KIND_OF_SOCKET:
+            is_lora = node.class_type == "LoraLoader"
+            is_idle_lora = is_lora and inputs["strength_model"] == inputs["strength_clip"] == 0
+            if (node.is_stock or node.class_type.startswith("Stagehand")) and not is_idle_lora:
+                value.refuse()
+
+
+def _add_unknown_stages(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any], cause: str) -> None:
+    used = set()
+    for kind, takes, gives in _STAGES:
+        for name, value in inputs.items():
+            is_taken = name in node.specs and node.specs[name].type in takes
+            if is_taken and gives & set(node.outputs) and name not in used:
+                used.add(name)
+                builder.add_unknown_stage(node, kind, getattr(value, "model", value), cause)
+
+
+def _passed_on(node: Node, kind: str, inputs: dict[str, Any]) -> Any:
+    """A node that takes one model and gives one of that type is taken to patch it."""
+    same = [value for name, value in inputs.items() if name in node.specs and node.specs[name].type == kind]
+    if kind == "CONDITIONING":
+        return unknown_conditioning(tuple(auxiliary for each in same for auxiliary in controls_of(each)))
+    if same and isinstance(same[0], Model):
+        harmless = node.is_stock and _HARMLESS.fullmatch(node.class_type)
+        return same[0] if harmless else replace(same[0], altered=True)
+    return same[0] if same and isinstance(same[0], AuxiliaryModel) else UNKNOWN

@@ -1,0 +1,1 @@
+"""From the shapes of a pass to its working memory and operations."""

@@ -1,0 +1,125 @@
+"""One step of a sampler."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import comfy.samplers
+import comfy.utils
+import torch
+from comfy.ldm.modules.attention import attention_pytorch
+
+from ...devices.machine import CPU
+from ...planning.footprints import Way, WorkingMemory
+from ...planning.wording import picture_text
+from ...tracing.outline import filled, outline
+from ...tracing.tracer import Tracer
+from ..build.twins import Twin
+from .passes import ABSURD_BYTES, PassFootprint, Ways, by_formula, float_bytes, traced
+from .traces import trace
+
+# Around the model's call: the noise, the start, the present and last step, and four sums.
+_SAMPLER_LATENTS = 9
+# A ControlNet is a copy of up to half the model, and its results stay through the model's own pass.
+_WITH_CONTROL = 1.5
+# The trace has torch's plain kernels, and ComfyUI has fused ones for GPUs that keep fewer tensors.
+_SURE_ON_GPU = 2 / 3
+_NOT_THE_MODELS = ("control", "gligen", "hooks", "uuid", "model_conds")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    shapes: tuple[tuple[int, ...], ...]  # more than one for a latent with picture and sound
+    conds: tuple[Hashable, ...]  # the outlines of those that run
+    conds_known: bool = True
+    control: bool = False
+    altered: bool = False  # by a patch whose effect on memory is not known
+    has_built_dtype: bool = True  # so that the twin computes as the model does
+
+    @classmethod
+    def of(
+        cls, shapes: Sequence[Sequence[int]], conds: Sequence[dict[str, Any]], altered: bool
+    ) -> "Sampling":
+        """Outlines a run. `conds` are as `convert_cond` leaves them."""
+        return cls(
+            tuple(tuple(shape) for shape in shapes),
+            tuple(outline({k: v for k, v in cond.items() if k not in _NOT_THE_MODELS}) for cond in conds),
+            control=any(cond.get("control") is not None for cond in conds),
+            altered=altered or any("area" in cond or "mask" in cond for cond in conds),
+        )
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.control and not self.altered
+
+
+def describe_sampling(twin: Twin, device: torch.device, work: Sampling) -> PassFootprint:
+    shape = work.shapes[0]
+    latent_bytes = sum(map(float_bytes, work.shapes))
+    traceable = work.has_built_dtype and work.conds_known and latent_bytes < ABSURD_BYTES // 1024
+
+    def working(way: Way) -> WorkingMemory:
+        together = way is Way.WHOLE
+        key = ("sample", work.shapes, work.conds, together)
+        found = traceable and trace(twin, device, key, partial(_step, work, together))
+        if not found:
+            batch = shape[0] * (len(work.conds) if together else 1)
+            size_bytes = twin.built.module.memory_required([batch, *shape[1:]])
+            formula = by_formula(size_bytes, way, latent_bytes, 3 * latent_bytes)
+            return replace(formula, least_bytes=3 * latent_bytes)  # noise, start and result
+        sure = 0 if work.altered else 1 if device == CPU else _SURE_ON_GPU
+        plain = traced(found, way, sure, latent_bytes, 3 * latent_bytes)
+        if work.control:
+            return replace(plain, peak=found.peak.times(_WITH_CONTROL))
+        return plain
+
+    ways = Ways(lambda: map(working, (Way.WHOLE, Way.SPLIT)[: 1 + (len(work.conds) > 1)]))
+    return PassFootprint("sample", f"Sampling {_size_text(shape)}", ways)
+
+
+def _size_text(shape: Sequence[int]) -> str:
+    batch = f"{shape[0]} of " if shape[0] > 1 else ""
+    if len(shape) < 4:
+        return f"{batch}a latent of length {shape[-1]}"
+    return f"{batch}a {picture_text(math.prod(shape[2:-2]), *shape[-2:])} latent"
+
+
+def _step(work: Sampling, together: bool, patcher: Any, tracer: Tracer) -> None:
+    """What `comfy.samplers` does around the model, less the parts that touch the running job's state."""
+    model = patcher.model
+    given = [{**filled(cond), "model_conds": {}} for cond in work.conds]
+    tracer.mode.count_from_here()
+    x = torch.zeros(work.shapes[0])
+    if len(work.shapes) > 1:
+        x = comfy.utils.pack_latents([torch.zeros(shape) for shape in work.shapes])[0]
+    held = [torch.empty_like(x) for _ in range(_SAMPLER_LATENTS - 1 + len(work.conds))]
+    model.latent_shapes = shapes = [torch.Size(shape) for shape in work.shapes]
+    extras = {"latent_image": held[0], "denoise_mask": None, "seed": 0, "latent_shapes": shapes}
+    encoded = comfy.samplers.encode_model_conds(model.extra_conds, given, x, CPU, "positive", **extras)
+    encoded = [cond["model_conds"] for cond in encoded]
+
+    batches: list[list[dict[str, Any]]] = []
+    for cond in encoded:
+        ready = {name: each.process_cond(batch_size=x.shape[0], area=None) for name, each in cond.items()}
+        fitting = (batch for batch in batches if together and comfy.samplers.cond_equal_size(batch[0], ready))
+        if batch := next(fitting, None):
+            batch.append(ready)
+        else:
+            batches.append([ready])
+
+    def attention(live: Any, *args: Any, **kwargs: Any) -> Any:
+        return tracer.attention(live, attention_pytorch, *args, **kwargs)
+
+    sigma = torch.ones(x.shape[0])
+    distinct = {outline([[cond.cond for cond in each.values()] for each in b]): b for b in batches}
+    for batch in distinct.values():
+        options = {
+            "optimized_attention_override": attention,
+            "cond_or_uncond": list(range(len(batch))),
+            "sigmas": sigma,
+            "sample_sigmas": torch.tensor([1.0, 0.0]),
+        }
+        stacked, sigmas = torch.cat([x] * len(batch)), torch.cat([sigma] * len(batch))
+        model.apply_model(stacked, sigmas, **comfy.samplers.cond_cat(batch), transformer_options=options)

@@ -1,0 +1,62 @@
+"""Encoding a prompt."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import comfy.model_management as management
+import torch
+
+from ...devices.machine import CPU
+from ...measures import Peak
+from ...planning.footprints import Way
+from ...tracing.outline import outline, size_bytes
+from ...tracing.tracer import Trace, Tracer
+from ..build.twins import Twin
+from .passes import PassFootprint, by_formula, traced
+from .traces import trace
+
+
+@dataclass(frozen=True)
+class Encoding:
+    tokens: Any
+    encoder: int | None = None  # picks one of several
+
+
+def describe_encoding(twin: Twin, device: torch.device, work: Encoding) -> PassFootprint:
+    def one_pass(clip: Any, tracer: Tracer) -> Any:
+        clip.cond_stage_model.reset_clip_options()
+        clip.cond_stage_model.set_clip_options({"execution_device": CPU})
+        return clip.cond_stage_model.encode_token_weights(work.tokens)
+
+    found = trace(twin, device, ("encode", _sizes(work.tokens)), one_pass)
+    if found is None:
+        least = management.minimum_inference_memory() - management.extra_reserved_memory()
+        working = by_formula(least, Way.WHOLE, 0, 0)
+    else:
+        result_bytes = 0 if work.encoder else size_bytes(found.result)  # counted once
+        if work.encoder is not None:
+            found = _share(found, {layer.name for layer in twin.built.components[work.encoder].layers})
+        working = replace(traced(found, Way.WHOLE, 0, result_bytes, result_bytes), once=True)
+    result = found and found.result
+    return PassFootprint("encode", "Encoding the prompt", [working], "Shorten the prompt", result)
+
+
+def _share(whole: Trace, names: set[str]) -> Trace:
+    peak = reduce(Peak.or_more, (span for name, span in whole.spans.items() if name in names), Peak())
+    layers = {name: each for name, each in whole.layers.items() if name in names}
+    calls = [call for call in whole.calls if call.layer in names]
+    return replace(whole, peak=peak, layers=layers, calls=calls)
+
+
+def _sizes(tokens: Any) -> Hashable:
+    """The same for prompts that differ only in their words."""
+    if isinstance(tokens, dict):
+        return tuple((name, _sizes(each)) for name, each in tokens.items())
+    if not isinstance(tokens, list):
+        return outline(tokens)
+    if not all(isinstance(each, tuple) and len(each) > 1 for each in tokens):
+        return tuple(map(_sizes, tokens))
+    embedded = tuple(outline(each[0]) for each in tokens if not isinstance(each[0], int))
+    return len(tokens), any(each[1] != 1.0 for each in tokens), embedded

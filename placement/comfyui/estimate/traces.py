@@ -1,0 +1,112 @@
+"""Running a twin, and remembering what that showed."""
+
+import logging
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import comfy.model_management as management
+import torch
+from comfy_execution.utils import get_executing_context
+
+from ...caches import CacheId
+from ...devices.machine import CPU
+from ...runtime.layer import Layer
+from ...tracing.kernels import Kernels
+from ...tracing.tracer import Trace, Tracer
+from ...tracing.weightless import apart
+from ...weights.file import raising_read_faults
+from ...weights.placeholder import Cell, Placeholder
+from ...weights.source import Zeros
+from ..build.recipes import Built
+from ..build.twins import Twin
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_TRACES = CacheId[Trace | None](256)
+
+
+def kernels_of(twin: Twin, device: torch.device) -> Kernels:
+    if device == CPU:
+        return Kernels.CPU
+    described = twin.recipe.files[0].has_cudnn
+    has_cudnn = torch.backends.cudnn.enabled if described is None else described
+    return Kernels.GPU if has_cudnn or device.type != "cuda" else Kernels.GPU_WITHOUT_CUDNN
+
+
+def trace(
+    twin: Twin, device: torch.device, key: Hashable, one_pass: Callable[[Any, Tracer], Any]
+) -> Trace | None:
+    """Traces `one_pass`, which gets the twin's patcher, CLIP or VAE. None if the model cannot be traced."""
+    kernels, is_stock = kernels_of(twin, device), twin.recipe.is_stock
+
+    def run(built: Built) -> Trace:
+        tracer = Tracer(kernels)
+        modules = {layer.name: module for layer in built.layers if (module := layer.module()) is not None}
+        with _without_casts(() if is_stock else built.layers, tracer.on_gpu):
+            return tracer.run(modules, lambda: one_pass(built.stock, tracer))
+
+    return study(twin, _TRACES, (kernels, is_stock, key), run)
+
+
+def study(twin: Twin, cache: CacheId[T | None], key: Hashable, run: Callable[[Built], T]) -> T | None:
+    """Gives what `run` finds by running the twin, once for each key. None if it fails."""
+    is_in_job = get_executing_context() is not None
+
+    @raising_read_faults()  # and does not remember that as a model that cannot be traced
+    def make() -> T | None:
+        try:
+            with apart(), nullcontext() if is_in_job else _deaf_to_cancel(twin.built.module):
+                return run(twin.built)
+        except management.InterruptProcessingException:
+            raise
+        except Exception:
+            log.debug("Stagehand: %s cannot be traced.", twin.recipe.files[0].title, exc_info=True)
+            return None
+
+    try:
+        return twin.caches[cache].get_or_make((twin.trace_key, key), make)
+    except management.InterruptProcessingException:
+        if is_in_job:
+            raise
+        management.interrupt_current_processing()  # it came between a layer's hook and its check
+        return None
+
+
+@contextmanager
+def _deaf_to_cancel(model: torch.nn.Module) -> Iterator[None]:
+    """ComfyUI's layers take its cancel flag down as they raise it, but the flag is the running job's.
+
+    While the flag is up, each of these layers runs with it hidden, under the lock that all its readers take.
+    """
+    hidden = ExitStack()
+
+    def hide(*hook_arguments: Any) -> None:
+        if management.processing_interrupted():
+            hidden.enter_context(management.interrupt_processing_mutex)
+            hidden.callback(management.interrupt_current_processing, management.processing_interrupted())
+            management.interrupt_current_processing(False)
+
+    with hidden, ExitStack() as hooks:
+        for module in model.modules():
+            if hasattr(module, "comfy_cast_weights"):
+                hooks.enter_context(module.register_forward_pre_hook(hide))
+                hooks.enter_context(module.register_forward_hook(lambda *_: hidden.close()))
+        yield
+
+
+@contextmanager
+def _without_casts(layers: Sequence[Layer], on_gpu: bool) -> Iterator[None]:
+    """The binder spares ComfyUI these casts of whole weights, so the trace must not count them."""
+    tables = (layer.table() for layer in layers)
+    slots = [slot for slot in tables if slot and slot.weights[0].source.dtype.itemsize == 1]
+    slots += [] if on_gpu else filter(None, map(Layer.narrow_weight, layers))
+    try:
+        for slot in slots:
+            slot.bind(Placeholder(Cell(Zeros(slot.weights[0].source.shape, torch.float32))))
+        yield
+    finally:
+        for slot in slots:
+            slot.unbind()

@@ -1,0 +1,62 @@
+"""The Loader's CLIP: stock's class, with each pass announced before it starts."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import comfy.sd
+import torch
+
+from ..build.recipes import Built, Recipe
+from ..build.twins import Twin
+from ..estimate.passes import describe_pass
+from ..estimate.text import Encoding
+from ..memory import on_device
+from ..session.activation import announced
+from ..session.managed import AnnouncedPass
+from ..session.state import SESSION
+from .encoders import MultiEncoderPatcher
+from .patcher import StagedPatcher
+
+
+def wrap_clip(built: Built, patcher: StagedPatcher, recipe: Recipe) -> Any:
+    clip = built.stock
+    clip.__class__, clip.patcher, clip.recipe = StagedCLIP, patcher, recipe
+    return clip
+
+
+class StagedCLIP(comfy.sd.CLIP):
+    recipe: Recipe
+
+    def clone(self, *args: Any, **kwargs: Any) -> Any:
+        clone = super().clone(*args, **kwargs)  # always a plain CLIP
+        clone.__class__, clone.recipe = StagedCLIP, self.recipe
+        return clone
+
+    def encode_from_tokens(self, tokens: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._encoding(tokens):
+            return super().encode_from_tokens(tokens, *args, **kwargs)
+
+    def encode_from_tokens_scheduled(self, tokens: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._encoding(tokens):
+            return super().encode_from_tokens_scheduled(tokens, *args, **kwargs)
+
+    def generate(self, tokens: Any, *args: Any, **kwargs: Any) -> Any:
+        patcher = self.patcher
+        has_several = isinstance(patcher, MultiEncoderPatcher)
+        with on_device(patcher.load_device), self._encoding(tokens) if has_several else patcher.running():
+            return super().generate(tokens, *args, **kwargs)
+
+    @contextmanager
+    def _encoding(self, tokens: Any) -> Iterator[None]:
+        def describe(encoder: int | None, device: torch.device) -> AnnouncedPass:
+            twin = Twin(self.recipe, SESSION.caches)
+            return AnnouncedPass(describe_pass(twin, device, Encoding(tokens, encoder)))
+
+        patcher, device = self.patcher, self.patcher.load_device
+        if isinstance(patcher, MultiEncoderPatcher):
+            with patcher.taking_turns(describe):
+                yield
+        else:
+            with announced(patcher.residency, device, lambda: describe(None, device)), patcher.running():
+                yield

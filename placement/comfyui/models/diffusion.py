@@ -1,0 +1,92 @@
+"""The Loader's MODEL, with each sampling run announced before it starts."""
+
+import math
+import weakref
+from dataclasses import replace
+from typing import Any
+
+import comfy.samplers
+import comfy.sd
+import torch
+from comfy.patcher_extension import WrappersMP
+
+from ...planning.footprints import Estimate, Way
+from ..build.builders import compute_dtype_of
+from ..build.recipes import Built, Recipe
+from ..build.twins import Twin
+from ..estimate.passes import describe_pass
+from ..estimate.sampling import Sampling
+from ..memory import MORE_THAN_ANY_DEVICE
+from ..session.activation import announced
+from ..session.managed import AnnouncedPass, residencies_of
+from ..session.state import SESSION
+from .auxiliary import auxiliaries_of, brought_along
+from .patcher import StagedPatcher
+
+_WRAPPER_KEY = "stagehand"
+_HARMLESS_OBJECT_PATCHES = {"model_sampling", "manual_cast_dtype", "latent_format"}
+
+
+def wrap_diffusion(built: Built, patcher: StagedPatcher, recipe: Recipe) -> StagedPatcher:
+    announcer = _Announcer(recipe, patcher, built.compute_dtype)
+    patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, _WRAPPER_KEY, announcer.sample)
+    patcher.model.memory_required = announcer.memory_required
+    return patcher
+
+
+class _Announcer:
+    """Announces each sampling run, and has ComfyUI batch it as the plan says."""
+
+    def __init__(self, recipe: Recipe, patcher: StagedPatcher, built_dtype: torch.dtype) -> None:
+        self._recipe, self._built_dtype = recipe, built_dtype
+        self._residency, self._model = weakref.ref(patcher.residency), weakref.ref(patcher.model)
+        self._is_plain = False
+
+    def sample(self, executor: Any, noise: Any, *args: Any, **kwargs: Any) -> Any:
+        guider = executor.class_obj
+        if self._residency() not in residencies_of(guider.model_patcher):  # a node copied the wrapper
+            return executor(noise, *args, **kwargs)
+        shapes = kwargs.get("latent_shapes") or [noise.shape]
+        patcher = guider.model_patcher
+        with (
+            brought_along(guider),
+            announced(patcher.residency, patcher.load_device, lambda: self._describe(guider, shapes)),
+        ):
+            return executor(noise, *args, **kwargs)
+
+    def memory_required(self, *args: Any, **kwargs: Any) -> Any:
+        """Answers ComfyUI, which asks before the run to make room, and at each step to choose the batch."""
+        residency: Any = self._residency()
+        model: Any = self._model()
+        current = residency and residency.announced
+        if current and not residency.running and current.working.estimate is Estimate.TRACED:
+            return residency.bytes_to_clear(residency.device)
+        if current and residency.running:
+            if current.working.way is Way.SPLIT:
+                return MORE_THAN_ANY_DEVICE
+            if self._is_plain and current.working.estimate is Estimate.TRACED:
+                return 0
+        return type(model).memory_required(model, *args, **kwargs)
+
+    def _describe(self, guider: Any, shapes: Any) -> AnnouncedPass:
+        patcher, options = guider.model_patcher, guider.model_options
+        conds = dict(guider.conds)
+        is_cfg = type(guider).predict_noise is comfy.samplers.CFGGuider.predict_noise
+        if is_cfg and math.isclose(guider.cfg, 1.0) and not options.get("disable_cfg1_optimization"):
+            conds.pop("negative", None)
+        work = Sampling.of(shapes, [cond for each in conds.values() for cond in each], _is_altered(patcher))
+        self._is_plain = work.is_plain
+        work = replace(work, has_built_dtype=compute_dtype_of(patcher) == self._built_dtype)
+        footprint = describe_pass(Twin(self._recipe, SESSION.caches), patcher.load_device, work)
+        return AnnouncedPass(footprint, auxiliaries_of(guider))
+
+
+def _is_altered(patcher: Any) -> bool:
+    options = patcher.model_options
+    return bool(
+        options.keys() & {"model_function_wrapper", "context_handler", "sampler_calc_cond_batch_function"}
+        or any(options.get("transformer_options", {}).values())
+        or any(key != _WRAPPER_KEY for keyed in patcher.wrappers.values() for key in keyed)
+        or patcher.object_patches.keys() - _HARMLESS_OBJECT_PATCHES
+        or patcher.injections
+    )

@@ -1,0 +1,90 @@
+"""The Loader: model configs in, staged MODEL, CLIP and VAE out, with only headers read."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from ...config import Limit, ModelConfig
+from ...errors import StagehandError
+from ...planning.resolved_policy import ResolvedPolicy
+from ...policy import Policy
+from ..build.assembly import Outputs, assemble, inspect_files
+from ..build.environment import Environment
+from ..build.execution_device import DeviceChoice
+from ..build.missing import Missing
+from ..build.recipes import Built, Recipe, build
+from ..memory import survey
+from ..session.managed import ManagedResidency
+from ..session.queued import model_key
+from ..session.state import SESSION
+from .encoders import MultiEncoderPatcher
+from .kinds import KINDS
+from .patcher import StagedPatcher
+
+log = logging.getLogger(__name__)
+
+LOADER = "Stagehand Loader: "
+
+
+def load(
+    node_id: str, configs: Sequence[ModelConfig], clip_type: str, limit: Limit, linked: Policy | None
+) -> list[Any]:
+    """Builds the Loader's outputs. `linked` is the Policy that is connected to this Loader itself."""
+    plan = SESSION.begin_run().plan
+    try:
+        resolved = ResolvedPolicy.of(survey(), linked or plan.policy)
+        environment = Environment(resolved, is_live=True, execution_devices=plan.execution_devices)
+        files = inspect_files(configs, SESSION.caches)
+        outputs = assemble(KINDS, files, clip_type, environment, partial(build, to_run=True), node_id)
+    except StagehandError as error:
+        raise error.prefixed(LOADER) from error.__cause__
+
+    _log_notes(outputs)
+    models: list[Any] = []
+    for output in outputs.values():
+        if isinstance(output, Missing):
+            models.append(output)
+            continue
+        recipe, built = output
+        model, patcher = _wrapped(recipe, built, limit)
+        models.append(model)
+        for component, residency in zip(built.components, patcher.residencies, strict=True):
+            name, execution = component.id_in(built.files), component.files_of(built.files)[0].execution
+            residency.key = model_key(configs, plan.fingerprint(node_id), name)
+            if execution.follows_policy and not linked:
+                residency.unplanned_choice = DeviceChoice(resolved.machine.main)
+            if execution.is_free and name not in plan.execution_devices:
+                message = "Stagehand: no plan chose a card for %s, so it computes on %s, the primary device."
+                log.warning(message, residency.title, resolved.machine.name_of(resolved.primary))
+    return models
+
+
+def _log_notes(outputs: Outputs) -> None:
+    """Once each: the models of a checkpoint share most of theirs."""
+    files = (file for each in outputs.values() if not isinstance(each, Missing) for file in each[1].files)
+    for title, note in dict.fromkeys((file.title, note) for file in files for note in file.notes):
+        log.warning("Stagehand: %s: %s.", title, note.message)
+
+
+def _wrapped(recipe: Recipe, built: Built, limit: Limit) -> tuple[Any, StagedPatcher]:
+    encoders = {}
+    for component in built.components:
+        files = component.files_of(built.files)
+        weights, execution = [file.weights for file in files], files[0].execution
+        residency = ManagedResidency(list(component.layers), weights, execution.device, limit, SESSION.ledger)
+        residency.set_execution_device(execution.device, execution.cap_bytes)
+        encoders[residency] = component.encoder
+    patcher_class = MultiEncoderPatcher if len(encoders) > 1 else StagedPatcher
+    patcher = patcher_class.replacing(built.patcher, tuple(encoders))
+    if isinstance(patcher, MultiEncoderPatcher):
+        patcher.attach_encoders(encoders)
+
+    def reload(**ignored: Any) -> StagedPatcher:
+        again = build(recipe, to_run=True)
+        assert again is not None
+        return _wrapped(recipe, again, limit)[1]
+
+    # ComfyUI's device-select and multi-GPU nodes ask for a second instance of a model through this.
+    patcher.cached_patcher_init = (reload, ())
+    return recipe.kind.wrap(built, patcher, recipe), patcher

@@ -1,1 +1,0 @@
-"""The passes that a model can be asked to make, and the working memory of each."""

@@ -1,0 +1,135 @@
+"""The start of a stage: planning it again with real sizes and free memory, and moving the weights."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import comfy.model_management as management
+import torch
+
+from ...devices.machine import CPU
+from ...errors import StagehandError
+from ...planning import wording
+from ...planning.footprints import Way, WorkingMemory
+from ...planning.stage_plan import StagePlan
+from ...runtime.meter import used_bytes
+from ..estimate.passes import PassFootprint, by_formula
+from ..memory import free_memory, on_device
+from .managed import AnnouncedPass, ManagedResidency, residencies_of
+from .proxies import list_proxies
+from .run import Run
+from .state import SESSION
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def announced(
+    residency: ManagedResidency, device: torch.device, describe: Callable[[], AnnouncedPass]
+) -> Iterator[AnnouncedPass | None]:
+    """Has the model planned for this pass whenever ComfyUI loads it. If `describe` fails, ComfyUI's own
+    estimate serves."""
+    run = SESSION.begin_run(residency.limit)
+    current = None if residency.announced else _described(residency, describe)
+    if current is None:
+        with on_device(device):
+            yield residency.announced
+        return
+    residency.announced = current
+    try:
+        with SESSION.measuring(run, current.footprint.kind), on_device(device):
+            yield current
+    finally:
+        residency.announced = None
+
+
+def activate(residency: ManagedResidency, device: torch.device, weights_allowance: float) -> None:
+    """Plans the announced pass and moves the weights. `weights_allowance` is what ComfyUI would let a stock
+    model add on the device."""
+    run, ledger = SESSION.begin_run(residency.limit), SESSION.ledger
+    current = residency.announced or _implied_pass(residency, device, weights_allowance)
+    auxiliaries = [each for each in current.auxiliaries if each.load_device == device != CPU]
+    auxiliary_bytes = sum(max(0, each.model_size() - each.loaded_size()) for each in auxiliaries)
+    _clear_other_cards(residency, device)
+    _clear_to_limit(residency, device, current)
+
+    ways = [current.chosen] if current.chosen else current.footprint.ways
+    plan = residency.plan_stage(device, ways, auxiliary_bytes)
+    if current.chosen is None or plan.refusal:
+        _tell(run, residency, device, current.footprint, plan)
+    current.chosen = plan.working
+    if run.stage:
+        run.stage.measure(plan.peak_bytes.keys())
+        run.stage.stop_reading_ahead()
+    residency.onload(device, plan, auxiliary_bytes)
+    list_proxies(residency, run.machine.main)
+    if run.stage is None:
+        return
+
+    if not plan.disk_bytes:  # or the stage needs the drive itself
+        run.stage.read_ahead(lambda: ledger.budget(residency, CPU).spare_bytes - plan.peak_bytes.get(CPU, 0))
+    pools = map(run.machine.pool, (CPU, *plan.peak_bytes))
+    peaks = {pool: ledger.beside_bytes(residency, pool) for pool in pools}
+    for each, size in (*plan.peak_bytes.items(), (device, auxiliary_bytes)):
+        peaks[run.machine.pool(each)] += size
+    run.stage.note_plan(peaks, plan.working)
+
+
+def _described(residency: ManagedResidency, describe: Callable[[], AnnouncedPass]) -> AnnouncedPass | None:
+    try:
+        described = describe()
+        next(iter(described.footprint.ways))
+    except (StagehandError, management.InterruptProcessingException):
+        raise
+    except Exception:
+        log.warning("Stagehand: could not size a pass of %s.", residency.title, exc_info=True)
+        return None
+    return described
+
+
+def _implied_pass(
+    residency: ManagedResidency, device: torch.device, weights_allowance: float
+) -> AnnouncedPass:
+    """What ComfyUI expects of an unknown pass, recovered from what it lets a model add on a card."""
+    working = WorkingMemory()
+    if device != CPU:
+        free_bytes = management.get_free_memory(device)
+        kept_bytes = max(free_bytes - weights_allowance, management.minimum_inference_memory())
+        working = by_formula(kept_bytes - management.extra_reserved_memory(), Way.WHOLE, 0, 0)
+    return AnnouncedPass(PassFootprint("", f"Running {residency.title}", [working]))
+
+
+def _tell(
+    run: Run, residency: ManagedResidency, device: torch.device, footprint: PassFootprint, plan: StagePlan
+) -> None:
+    machine, title, advice = run.machine, footprint.title, footprint.advice
+    notes = [wording.shortfall_finding(each, title, advice, machine, None) for each in plan.shortfalls]
+    if plan.refusal:
+        raise StagehandError(notes[0].message, notes[0].code)
+    if plan.working.is_forced:
+        notes.append(wording.way_finding(plan.working, title, device, machine, None))
+    for note in notes:
+        log.warning("Stagehand: %s", note.message)
+    if residency.plan is None or residency.plan.copy_devices != plan.copy_devices:
+        name, held = machine.name_of(device), wording.holdings(plan, machine)
+        log.info("Stagehand: %s computes on %s, with %s.", residency.title, name, held)
+
+
+def _clear_other_cards(residency: ManagedResidency, compute: torch.device) -> None:
+    """ComfyUI makes room only on the device that a model computes on."""
+    for device in residency.cards() - {compute}:
+        if (missing := residency.wanted_bytes(device, compute) - residency.bytes_on(device)) > 0:
+            residency.clear_card(device, missing + SESSION.ledger.reserve_bytes(device))
+
+
+def _clear_to_limit(residency: ManagedResidency, device: torch.device, current: AnnouncedPass) -> None:
+    """Stock models count against a VRAM Limit, of which ComfyUI knows nothing."""
+    limit = SESSION.ledger.limit_on(device)
+    if limit is None or device == CPU:
+        return
+    stock = used_bytes(device) - sum(model.bytes_on(device) for model in SESSION.ledger.models)
+    excess = min(stock, stock + residency.wanted_bytes(device, device) + current.bytes_on(device) - limit)
+    if excess > 0:
+        own = [proxy for model in SESSION.ledger.models for proxy in model.proxies.values()]
+        free_bytes, kept = management.get_free_memory(device) + excess, [*own, *current.auxiliaries]
+        free_memory(device, free_bytes, keep=lambda each: each in kept or residencies_of(each))

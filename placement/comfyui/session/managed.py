@@ -1,0 +1,86 @@
+"""A residency, with all that the session notes about it."""
+
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
+
+import comfy.model_management as management
+import torch
+
+from ...devices.machine import CPU
+from ...planning.footprints import WorkingMemory
+from ...planning.stage_plan import unbounded
+from ...runtime.residency import Residency
+from ..build.execution_device import DeviceChoice
+from ..estimate.passes import PassFootprint
+from ..memory import free_memory, unload_only
+from .queued import QueuedPlan
+
+
+@dataclass
+class AnnouncedPass:
+    """A pass that is about to run, so that ComfyUI's next request to load the model is planned for it."""
+
+    footprint: PassFootprint
+    auxiliaries: Sequence[Any] = ()  # the patchers of models that work beside it, such as ControlNets
+    chosen: WorkingMemory | None = None
+
+    @property
+    def working(self) -> WorkingMemory:
+        return self.chosen or next(iter(self.footprint.ways))
+
+    def bytes_on(self, device: torch.device) -> int:
+        """The working memory with its allowance."""
+        return unbounded((), device, self.working).needed_bytes[device]
+
+
+class ManagedResidency(Residency):
+    announced: AnnouncedPass | None = None
+    patched_by: weakref.ref[Any] | None = None  # the patcher whose patches its slots have
+    has_patcher = True  # which ComfyUI lists, under the device that it computes on
+    key: Hashable = None  # in `QueuedPlan.choices`
+    unplanned_choice: DeviceChoice | None = None  # for a run that has no plan. With None it stays.
+    proxies: Mapping[torch.device, Any] = MappingProxyType({})
+
+    def bytes_to_clear(self, device: torch.device) -> int:
+        """What to ask ComfyUI for before the announced pass. It adds its own reserve, not the plan's."""
+        assert self.announced is not None
+        reserve_bytes = self.ledger.reserve_bytes(device) - int(management.extra_reserved_memory())
+        return self.announced.bytes_on(device) + reserve_bytes
+
+    def clear_card(self, device: torch.device, free_bytes: int) -> None:
+        """Has ComfyUI unload other models until that much is free."""
+        own = self.proxies.values()
+        free_memory(device, free_bytes, keep=lambda each: each in own or self in residencies_of(each))
+
+    def evict_others(self, device: torch.device) -> None:
+        """Makes room for the announced pass layer by layer, before ComfyUI does so in an order of its own."""
+        if self.announced and device != CPU:
+            needed = self.wanted_bytes(device, device) + self.announced.bytes_on(device)
+            self.ledger.evict(device, needed - self.ledger.budget(self, device).spare_bytes, keep=self)
+
+    def give_way_to_comfyui(self, device: torch.device, size_bytes: float) -> int:
+        """Gives way, and unlocks its pages too unless the room is for one of the pack's passes."""
+        freed_bytes = self.give_way(device, size_bytes)
+        if not any(model.announced for model in self.ledger.models):
+            self.unpin()
+        return freed_bytes
+
+    def follow(self, plan: QueuedPlan | None) -> None:
+        """Moves a cached model to the device that a run's plan gives it, with no new build."""
+        choice = plan.choices.get(self.key) if plan else self.unplanned_choice
+        if choice is None:
+            return
+        if choice.device != self.execution_device:
+            for loaded in list(management.current_loaded_models):
+                if self in residencies_of(loaded.model):
+                    unload_only(loaded.model, loaded.device)
+            self.leave({self.execution_device})
+        self.set_execution_device(choice.device, choice.cap_bytes)
+
+
+def residencies_of(patcher: object) -> tuple[ManagedResidency, ...]:
+    """The residency of each component of a Loader's model. A stock model has none."""
+    return getattr(patcher, "residencies", ())

@@ -1,0 +1,31 @@
+"""What a trace measures of a pass, and a plan is made from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class Peak:
+    """The peak of one part of a pass, weights left out."""
+
+    tensor_bytes: int = 0
+    padded_bytes: int = 0  # with the workspace of its kernels
+
+    def plus(self, size_bytes: int) -> Peak:
+        return Peak(self.tensor_bytes + size_bytes, self.padded_bytes + size_bytes)
+
+    def times(self, factor: float) -> Peak:
+        return Peak(int(self.tensor_bytes * factor), int(self.padded_bytes * factor))
+
+    def or_more(self, other: Peak) -> Peak:
+        return Peak(max(self.tensor_bytes, other.tensor_bytes), max(self.padded_bytes, other.padded_bytes))
+
+
+class Call(NamedTuple):
+    """Operations are the multiplications and additions of matrix products, convolutions and attention."""
+
+    layer: str
+    operations: int = 0
+    operations_after: int = 0  # until the next call
