@@ -16,7 +16,8 @@ from testbed.server import ServerError
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=("machine", "virtual-machine", "tests", "steps", "peaks", "rates"))
+    parts = ("tests", "steps", "slices", "peaks", "rates")
+    parser.add_argument("part", choices=("machine", "virtual-machine", *parts))
     parser.add_argument("--vram-gb", type=float)
     parser.add_argument("--depth", type=float)
     options = parser.parse_args()

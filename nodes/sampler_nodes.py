@@ -7,15 +7,32 @@ from comfy_api.latest import io
 
 from ..placement.comfyui.analysis import validation
 from ..placement.comfyui.compat import call_stock
+from ..placement.comfyui.models.diffusion import SLICING
 from ..placement.comfyui.session.stages import on_cpu, stage
+from ..placement.config import Slicing
 from . import sockets
 
 _STAGED = "Other models are offloaded before it samples, and its own afterwards."
 
 
 def _sample(stock_node: str, patcher: Any, inputs: dict[str, Any]) -> io.NodeOutput:
-    with stage("sample", patcher):
-        return io.NodeOutput(*on_cpu(call_stock(stock_node, **inputs)))
+    earlier = SLICING.set(Slicing(inputs.pop("slicing", Slicing.AUTO.value)))
+    try:
+        with stage("sample", patcher):
+            return io.NodeOutput(*on_cpu(call_stock(stock_node, **inputs)))
+    finally:
+        SLICING.reset(earlier)
+
+
+def _slicing_input() -> io.Input:
+    return io.Combo.Input(
+        "slicing",
+        [each.value for each in Slicing],
+        default=Slicing.AUTO.value,
+        optional=True,
+        tooltip="Whether the model works on slices of the picture's tokens, in far less memory. auto does "
+        "so only where it would not fit otherwise. Slicing can move the result's last bits.",
+    )
 
 
 def _model_input() -> io.Input:
@@ -83,6 +100,7 @@ class SamplerNode(_SamplerBase):
                     step=0.01,
                     tooltip="How much of the starting latent to replace. 1 keeps none of it.",
                 ),
+                _slicing_input(),
             ],
             outputs=[io.Latent.Output(tooltip="The denoised latent.")],
         )
@@ -115,6 +133,7 @@ class SamplerAdvancedNode(_SamplerBase):
                     ["disable", "enable"],
                     tooltip="Enable it when another sampler carries on.",
                 ),
+                _slicing_input(),
             ],
             outputs=[io.Latent.Output(tooltip="The latent after the last step taken.")],
         )
@@ -138,6 +157,7 @@ class SamplerCustomNode(_SamplerBase):
                 io.Sampler.Input("sampler", tooltip="The method that takes each step."),
                 io.Sigmas.Input("sigmas", tooltip="The noise level at each step."),
                 _latent_input(),
+                _slicing_input(),
             ],
             outputs=[
                 io.Latent.Output("output", "output", tooltip="The latent after the last step."),

@@ -20,6 +20,14 @@ class Tier(Enum):
     COMPUTATION = "computation"
 
 
+class Slicing(Enum):
+    """When a sampler works on slices of the tokens."""
+
+    AUTO = "auto"
+    NEVER = "never"
+    ALWAYS = "always"
+
+
 class Keyword(Enum):
     """The two choices that devices and dtypes share."""
 

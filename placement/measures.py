@@ -19,6 +19,10 @@ class Peak:
     def times(self, factor: float) -> Peak:
         return Peak(int(self.tensor_bytes * factor), int(self.padded_bytes * factor))
 
+    def towards(self, other: Peak, share: float) -> Peak:
+        sizes = (self.tensor_bytes, other.tensor_bytes), (self.padded_bytes, other.padded_bytes)
+        return Peak(*(int(own + share * (far - own)) for own, far in sizes))
+
     def or_more(self, other: Peak) -> Peak:
         return Peak(max(self.tensor_bytes, other.tensor_bytes), max(self.padded_bytes, other.padded_bytes))
 
@@ -29,3 +33,12 @@ class Call(NamedTuple):
     layer: str
     operations: int = 0
     operations_after: int = 0  # until the next call
+    holds: bool = False  # the layer keeps its weights until a call that does not say so
+
+
+class Spill(NamedTuple):
+    """The slices of one result, and what goes between RAM and the card for them."""
+
+    operations: int
+    size_bytes: int
+    slices: int

@@ -24,7 +24,7 @@ MODELS_DIR = comfyui.CACHE / "test-models"
 CARDS = pytest.StashKey()
 COMFY = pytest.StashKey()
 TESTS = Path(__file__).resolve().parent
-PURE_FOLDERS = ("bands", "devices", "language", "planning", "runtime", "weights")
+PURE_FOLDERS = ("bands", "devices", "language", "planning", "runtime", "slices", "weights")
 
 
 def pytest_addoption(parser):

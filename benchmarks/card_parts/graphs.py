@@ -66,6 +66,12 @@ def narrow_wan(text_tokens: int) -> Model:
     return Model("a narrow Wan", "wan.safetensors", shapes, torch.float16, text_tokens, 4096)
 
 
+def thin_wan(text_tokens: int) -> Model:
+    """So that its tokens take more than its weights, at a length that a virtual card can compute."""
+    shapes = architectures.wan(512, 1408, 2)
+    return Model("a thin Wan", "wan.safetensors", shapes, torch.float16, text_tokens, 4096)
+
+
 def sd15(full_size: bool) -> Model:
     title = "SD 1.5" if full_size else "a small SD 1.5"
     return Model(title, "sd15.safetensors", architectures.sd15_unet(full_size), torch.float16, 77, 768)
@@ -75,9 +81,9 @@ def size_text(size: Size) -> str:
     return "x".join(str(each) for each in size if each > 1)
 
 
-def add_loader(graph: Graph, folder: str, file: str, holding: str | None = None) -> Node:
-    """With no `holding` it has no VRAM Config, and it never has a limit: the default settings."""
-    return workflows.add_loader(graph, ((folder, Path(file)),), holding=holding)
+def add_loader(graph: Graph, folder: str, file: str, holding: str | None = None, **inputs: Node) -> Node:
+    """With no `holding` it has no VRAM Config, and with no `inputs` no limit: the default settings."""
+    return workflows.add_loader(graph, ((folder, Path(file)),), "auto", holding, 0, **inputs)
 
 
 def add_sampling(graph: Graph, kind: str, source: Link, model: Model, size: Size, steps: int) -> Node:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
+from ..measures import Spill
 from ..transfer_sizes import PIECE_BYTES
 
 MAX_LAYERS_AHEAD = 128
@@ -48,6 +49,7 @@ class Traffic:
     fetches: Sequence[Fetch]
     arena_bytes: int
     once: bool = False  # it finds the arena empty, unlike a step that follows another
+    spills: Sequence[Spill] = ()
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,16 @@ def pass_time(traffic: Traffic, rates: Rates) -> PassTime:
             number += 1
 
     compute_s = operations / rates.compute
-    bus_s = sum(fetch.size_bytes for fetch in fetches) / rates.bus
+    bus_s = sum(each.size_bytes for each in (*fetches, *traffic.spills)) / rates.bus
+    if traffic.spills:
+        # The weights share the bus with the slices, and are taken never to hide behind compute.
+        weights_s = sum(fetch.size_bytes for fetch in fetches) / rates.bus
+        stalled += weights_s + sum(_spill_stall_s(each, rates) for each in traffic.spills)
     reading_s = sum(fetch.size_bytes / read_rates[fetch.route] for fetch in fetches)
     return PassTime(compute_s + stalled - stalled_before, compute_s, bus_s, reading_s)
+
+
+def _spill_stall_s(spill: Spill, rates: Rates) -> float:
+    """The first slice's way up and the last one's way down have no compute beside them."""
+    copies_s, compute_s = spill.size_bytes / rates.bus, spill.operations / rates.compute
+    return max(0.0, copies_s - compute_s) + min(copies_s, compute_s) / spill.slices

@@ -11,7 +11,7 @@ import torch
 
 from ..config import Keyword, Limit, Tier
 from ..errors import Finding
-from ..measures import Call, Peak
+from ..measures import Call, Peak, Spill
 
 TierDevice = torch.device | Keyword
 
@@ -66,6 +66,8 @@ class Way(Enum):
 
     WHOLE = "whole"
     SPLIT = "split"  # one item of the batch at a time
+    SLICED = "sliced"  # and a slice of its tokens at a time
+    SPILLED = "spilled"  # and the other slices wait in RAM
     BANDED = "banded"
     TILED = "tiled"
 
@@ -86,11 +88,16 @@ class WorkingMemory:
     calls: Sequence[Call] = ()  # in order; none if that is not known
     piece_size: tuple[int, ...] | None = None  # frames, height and width of a band or tile, in pixels
     piece: Any = None  # what the pass needs to know to work this way
+    slice_tokens: int | None = None
+    spills: Sequence[Spill] = ()
+    obstacle: str = ""  # to slicing, as a clause: "a convolution needs all tokens at once"
+    is_asked_for: bool = False  # by the workflow, whether or not memory is short
 
     @property
     def is_forced(self) -> bool:
         """Whether lack of memory chose this way, unlike tiles that the workflow asks for."""
-        return self.way is Way.SPLIT or self.piece_size is not None
+        is_cut = self.way in (Way.SPLIT, Way.SLICED, Way.SPILLED) or self.piece_size is not None
+        return is_cut and not self.is_asked_for
 
 
 @dataclass(frozen=True)

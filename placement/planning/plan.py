@@ -124,6 +124,7 @@ class Plan:
             "tiled": stage.working.way in (Way.BANDED, Way.TILED),
             "way": stage.working.way.value,
             "piece": size and dict(zip(("frames", "height", "width"), size, strict=True)),
+            "slice_tokens": stage.working.slice_tokens,
             "estimate": stage.working.estimate.value,
             "evicts": [
                 {"component": each.component, "device": self._id(each.device), "mb": mb(each.size_bytes)}

@@ -220,6 +220,8 @@ class _RunPlanner:
         if plan.working.is_forced and not plan.refusal:
             finding = wording.way_finding(plan.working, stage.title, stage.device, machine, stage.node_id)
             self._warnings.append(finding)
+        if plan.working.obstacle:
+            self._warnings.append(wording.obstacle_finding(plan.working.obstacle, stage.title, stage.node_id))
         budget = self._budget(stage.device, Limit())
         over = plan.needed_bytes.get(stage.device, 0) - budget.allowed_bytes
         if over > 0 and not plan.shortfalls and machine.pool(stage.device) != machine.ram:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
 
@@ -16,7 +16,7 @@ from .cost import Traffic
 from .footprints import LayerFootprint, TierDevices, WorkingMemory
 from .layer_map import LayerDevices, map_layers, offload_copy, spread
 from .peak import outsized_merges, peak_of
-from .streaming import Streaming, fastest, least_arena_bytes, traffic_of
+from .streaming import Streaming, fastest, held_arena_bytes, least_arena_bytes, traffic_of
 from .visits import MAX_OPEN_VISITS, Visit, operations_of, visits_of
 
 _PLENTY = Budget(1 << 60, 1 << 60, 1 << 60, 1 << 60)
@@ -116,7 +116,8 @@ def plan_stage(
     closest = min(plans, key=lambda plan: (faults(plan), excess_bytes(plan)))
     enough = excess_bytes(closest) + closest.needed_bytes[compute] // 20  # a worse way is not worth less
     near = (plan for plan in plans if faults(plan) == faults(closest) and excess_bytes(plan) <= enough)
-    return tuned(next(near))
+    best = tuned(next(near))
+    return replace(best, working=replace(best.working, obstacle=plans[-1].working.obstacle))
 
 
 @dataclass(frozen=True)
@@ -133,10 +134,10 @@ class _Attempt:
         weights = self._weights(device_map)
         streamed = [layer for layer, device in zip(layers, device_map, strict=True) if device != compute]
         arena = min(arena, self._borrowed_bytes(device_map))
-        # Reading ahead is the first thing to give up.
+        # Reading ahead is the first thing to give up, unless a sliced pass needs the room anyway.
         lender = self._arena_device
         left = self.budgets[lender].most_bytes - weights[lender]
-        if arena and self._busy(device_map, arena)[lender] > left:
+        if arena and not self._held_arena_bytes and self._busy(device_map, arena)[lender] > left:
             arena = max(0, min(arena, left - self._busy(device_map, 0)[lender]))
 
         working, padding = self._beside_weights(device_map, arena)
@@ -194,7 +195,11 @@ class _Attempt:
     @cached_property
     def _least_streaming(self) -> Streaming:
         sizes = [layer.held_bytes for layer in self.layers if not layer.fixture]
-        return Streaming(least_arena_bytes(sizes), spread(len(self.layers)))
+        return Streaming(max(least_arena_bytes(sizes), self._held_arena_bytes), spread(len(self.layers)))
+
+    @cached_property
+    def _held_arena_bytes(self) -> int:
+        return held_arena_bytes(self.layers, self._visits)
 
     @cached_property
     def _merged_first(self) -> frozenset[str]:

@@ -40,6 +40,15 @@ def least_arena_bytes(sizes: Sequence[int]) -> int:
     return min(sum(sizes), max(_MIN_ARENA_BYTES, typical * 5 // 2))
 
 
+def held_arena_bytes(layers: Sequence[LayerFootprint], visits: Sequence[Visit]) -> int:
+    """Room for the layers that a sliced pass holds together, and one more for the gap where the ring wraps."""
+    sizes = {layer.name: layer.held_bytes for layer in layers}
+    if not any(visit.is_held for visit in visits):
+        return 0
+    groups = ([sizes[name] for name in (visit.layer, *visit.beside)] for visit in visits)
+    return max(sum(group) + max(group) for group in groups)
+
+
 def traffic_of(
     layers: Sequence[LayerFootprint],
     working: WorkingMemory,
@@ -57,7 +66,7 @@ def traffic_of(
     }
     fetched = (each for each in visits if each.layer in streamed)
     fetches = [Fetch(*streamed[each.layer], each.start, each.end) for each in fetched]
-    return Traffic(operations_of(working.calls), fetches, arena_bytes, working.once)
+    return Traffic(operations_of(working.calls), fetches, arena_bytes, working.once, working.spills)
 
 
 def fastest(

@@ -62,13 +62,20 @@ def way_finding(
     working: WorkingMemory, title: str, device: torch.device, machine: Machine, node_id: str | None
 ) -> Finding:
     size = picture_text(*working.piece_size) if working.piece_size else ""
+    sliced = f"works in slices of {working.slice_tokens or 0:,} tokens"
     effect = {
+        Way.SLICED: f"{sliced}, which can move the result's last bits",
+        Way.SPILLED: f"{sliced} that wait in RAM, which can move the result's last bits",
         Way.SPLIT: "takes one item of the batch at a time, which can move the result's last bits",
         Way.BANDED: f"works in bands of {size}, which leave no seams but can move the result's last bits",
         Way.TILED: f"uses blended tiles of {size}, which change the picture",
     }[working.way]
     message = f"{title} does not fit {where(device, machine)} whole, so it {effect}."
     return Finding(working.way.value, message, node_id)
+
+
+def obstacle_finding(obstacle: str, title: str, node_id: str | None) -> Finding:
+    return Finding("unsliced", f"{title} cannot be sliced throughout, because {obstacle}.", node_id)
 
 
 def holdings(plan: StagePlan, machine: Machine) -> str:

@@ -43,6 +43,7 @@ class Binder:
         self._depth: dict[Layer, int] = {}
         # What layers compute with, for as long as their visit lasts.
         self._visiting: dict[Layer, dict[Slot, torch.Tensor]] = {}
+        self._held: set[Layer] = set()
         self.unbind_all()
 
     def follow(self, plan: StagePlan) -> None:
@@ -73,6 +74,14 @@ class Binder:
         yield
         self._leave(layer, ())
 
+    def hold(self, layer: Layer) -> None:
+        """Makes the layer's next visit last until `let_go`."""
+        self._held.add(layer)
+
+    def let_go(self, layer: Layer) -> None:
+        self._held.discard(layer)
+        self._end_visit(layer)
+
     def forget_values(self) -> None:
         """Ends every visit, for when patches change between the calls of one."""
         for layer in list(self._visiting):
@@ -87,6 +96,7 @@ class Binder:
     def unbind_all(self) -> None:
         """Unbinds every layer and closes the stream, also after a cancel has skipped torch's hooks."""
         self._depth.clear()
+        self._held.clear()
         for layer in self._layers:
             self.unbind(layer)
         self._cast_buffer.close()
@@ -125,9 +135,10 @@ class Binder:
         return self.stopwatch.timing(waiting.device) if waiting else nullcontext()
 
     def _bind_borrowed(self, layer: Layer, slots: list[Slot], args: tuple[Any, ...]) -> None:
-        self._order.ran(layer.name)
+        if layer not in self._held or layer not in self._visiting:
+            self._order.ran(layer.name)
         for other in [other for other in self._visiting if other is not layer]:
-            if not (self._depth.get(other) or self._order.will_repeat(other.name)):
+            if not (self._depth.get(other) or self._stays(other)):
                 self._end_visit(other)
         if layer not in self._visiting:
             with self._timing(slots):
@@ -145,8 +156,11 @@ class Binder:
         self._depth[layer] = max(0, self._depth.get(layer, 0) - 1)
         if not self._depth[layer]:
             self.unbind(layer)
-            if not (layer in self._visiting and self._order.will_repeat(layer.name)):
+            if not (layer in self._visiting and self._stays(layer)):
                 self._end_visit(layer)
+
+    def _stays(self, layer: Layer) -> bool:
+        return layer in self._held or self._order.will_repeat(layer.name)
 
     def _end_visit(self, layer: Layer) -> None:
         self._visiting.pop(layer, None)

@@ -33,7 +33,7 @@ class Layer:
         self, name: str, module: torch.nn.Module, slots: list[Slot], file: FileTiers, only_casts: bool
     ) -> None:
         """`only_casts` says that the module does no more to its weight than cast it to its input's dtype."""
-        self._only_casts = only_casts
+        self.only_casts = only_casts
         self.name = name
         self.module = weakref.ref(module)
         self.all_slots = slots
@@ -67,7 +67,7 @@ class Layer:
     def narrow_weight(self) -> Slot | None:
         """The slot that the module would itself cast to float32 for a float32 input, in fresh memory."""
         module = self.module()
-        casts = self._only_casts and getattr(module, "comfy_cast_weights", False)
+        casts = self.only_casts and getattr(module, "comfy_cast_weights", False)
         if not casts or "forward" in vars(module):
             return None
         slot = next((slot for slot in self.slots if slot.name == "weight" and slot.is_plain), None)

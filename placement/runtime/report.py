@@ -21,6 +21,7 @@ class StageReport:
     estimate: Estimate = Estimate.UNKNOWN
     way: Way = Way.WHOLE  # the lowest that it came to
     out_of_memory: int = 0  # times
+    obstacle: str = ""  # to slicing
     read_bytes: int = 0
     waited_s: float = 0.0
     seconds: float = 0.0
@@ -60,6 +61,7 @@ class RunReport:
                     "tiled": stage.way in (Way.BANDED, Way.TILED),
                     "way": stage.way.value,
                     "out_of_memory": stage.out_of_memory,
+                    "unsliced": stage.obstacle or None,
                     "finished": stage.finished,
                 }
                 for stage in list(self.stages)

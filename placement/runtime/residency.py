@@ -115,6 +115,18 @@ class Residency:
         """Binds a layer's weights as a call of its module would, with the same reading ahead."""
         return self._binder.called(layer)
 
+    def hold(self, layer: Layer) -> None:
+        """Has a layer keep its fetched and merged weights from its next call until `let_go`."""
+        self._binder.hold(layer)
+
+    def let_go(self, layer: Layer) -> None:
+        self._binder.let_go(layer)
+
+    def lock_pages(self, buffer: torch.Tensor) -> None:
+        """Page-locks a buffer that is copied more often than weights are, so they make way for it."""
+        if pinner := self._pinner():
+            pinner.pin_weights([buffer], chain(*(model._tensors_in_ram() for model in self.ledger.models)))
+
     def set_patches(self, patches: Mapping[Slot, Patch]) -> None:
         self.unbind()
         self._derived.clear()  # the modules' flags, and tensors that other nodes put there, count too

@@ -38,6 +38,9 @@ class Tracer:
         self._spans: dict[str, Peak] = {}
         self._running = [_BETWEEN_LAYERS]
         self._attention_bytes: dict[Hashable, int] = {}
+        self._held: set[str] = set()
+        self._operations = 0
+        self.repeats = 1.0  # how many times the work that is under way counts
 
     def run(self, layers: Mapping[str, torch.nn.Module], one_pass: Callable[[], Any]) -> Trace:
         with ExitStack() as hooks, self.mode.on():
@@ -72,6 +75,28 @@ class Tracer:
             mode.note_peak(self._attention_bytes[key])
             return fused(*args, **kwargs)
 
+    @property
+    def operations(self) -> int:
+        """Those of the pass so far."""
+        self._note_peak()
+        return self._operations
+
+    def hold(self, layer: str) -> None:
+        self._held.add(layer)
+
+    def let_go(self, layer: str) -> None:
+        self._held.remove(layer)
+        self._note_peak()
+        self._calls.append(Call(layer))
+
+    @contextmanager
+    def repeated(self, times: float) -> Iterator[None]:
+        self._note_peak()
+        self.repeats = times
+        yield
+        self._note_peak()
+        self.repeats = 1.0
+
     @contextmanager
     def _during(self, name: str) -> Iterator[None]:
         self._enter(name)
@@ -82,7 +107,7 @@ class Tracer:
         self._note_peak()
         self._running.append(name)
         if name != _ATTENTION:
-            self._calls.append(Call(name))
+            self._calls.append(Call(name, holds=name in self._held))
 
     def _leave(self, *hook_arguments: Any) -> None:
         self._note_peak()
@@ -91,7 +116,9 @@ class Tracer:
     def _note_peak(self) -> None:
         peak, name = self.mode.take_peak(), self._running[-1]
         self._peaks[name] = peak.or_more(self._peaks.get(name, peak))
-        layer, own, after = self._calls[-1]
+        layer, own, after, holds = self._calls[-1]
         self._spans[layer] = peak.or_more(self._spans.get(layer, peak))
-        done, self.mode.arithmetic = self.mode.arithmetic, 0
-        self._calls[-1] = Call(layer, own + done, after) if name == layer else Call(layer, own, after + done)
+        done, self.mode.arithmetic = int(self.mode.arithmetic * self.repeats), 0
+        self._operations += done
+        own, after = (own + done, after) if name == layer else (own, after + done)
+        self._calls[-1] = Call(layer, own, after, holds)

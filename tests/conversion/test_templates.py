@@ -94,7 +94,7 @@ def downloads(workflow):
 
 def test_the_examples_are_in_the_template_browser(studio):
     listed = studio.get("/workflow_templates")["comfyui-stagehand"]
-    assert sorted(listed) == sorted(EXAMPLES) and len(listed) == 7
+    assert sorted(listed) == sorted(EXAMPLES) and len(listed) == 8
     for name, workflow in EXAMPLES.items():
         address = f"/api/workflow_templates/comfyui-stagehand/{quote(name)}"
         assert studio.get(f"{address}.json") == workflow and studio.get(f"{address}.jpg")[:2] == b"\xff\xd8"

@@ -6,6 +6,7 @@ from typing import Any
 
 import comfy.sampler_helpers
 
+from ...config import Slicing
 from .. import compat
 from ..estimate.passes import describe_pass
 from ..estimate.sampling import Sampling
@@ -39,6 +40,11 @@ def sampler(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> lis
     shapes = [each.shape for each in samples.unbind()] if samples.is_nested else [samples.shape]
     work = Sampling.of(shapes, comfy.sampler_helpers.convert_cond(entries), model.altered or given.altered)
     work = replace(work, conds_known=all(entry[0] is not None for entry in entries))
+    if node.class_type.startswith("Stagehand"):
+        work = replace(
+            work,
+            slicing=next((each for each in Slicing if each.value == inputs.get("slicing")), Slicing.AUTO),
+        )
     builder.add_stage(node, describe_pass(model.twin, model.footprint.device, work), model, auxiliaries)
     result = {**{key: value for key, value in latent.items() if "ratio" not in key}, "samples": samples}
     return [result if kind == "LATENT" else UNKNOWN for kind in node.outputs]

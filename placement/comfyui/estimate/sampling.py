@@ -1,7 +1,8 @@
 """One step of a sampler."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,22 +12,25 @@ import comfy.utils
 import torch
 from comfy.ldm.modules.attention import attention_pytorch
 
+from ...config import Slicing
 from ...devices.machine import CPU
-from ...planning.footprints import Way, WorkingMemory
+from ...planning.footprints import Estimate, Way, WorkingMemory
 from ...planning.wording import picture_text
 from ...tracing.outline import filled, outline
-from ...tracing.tracer import Tracer
+from ...tracing.tracer import Trace, Tracer
 from ..build.twins import Twin
 from .passes import ABSURD_BYTES, PassFootprint, Ways, by_formula, float_bytes, traced
+from .sliced_ways import Around, sliced_ways
 from .traces import trace
 
 # Around the model's call: the noise, the start, the present and last step, and four sums.
 _SAMPLER_LATENTS = 9
-# A ControlNet is a copy of up to half the model, and its results stay through the model's own pass.
-_WITH_CONTROL = 1.5
+# A ControlNet is a copy of up to half the model. It runs whole, and its results stay through the model's pass.
+_CONTROL_RESULTS = 0.5
 # The trace has torch's plain kernels, and ComfyUI has fused ones for GPUs that keep fewer tensors.
 _SURE_ON_GPU = 2 / 3
 _NOT_THE_MODELS = ("control", "gligen", "hooks", "uuid", "model_conds")
+_NEVER_ADVICE = "Set slicing to auto on its sampler, choose a smaller size or batch"
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class Sampling:
     control: bool = False
     altered: bool = False  # by a patch whose effect on memory is not known
     has_built_dtype: bool = True  # so that the twin computes as the model does
+    slicing: Slicing = Slicing.AUTO
+    has_foreign_attention: bool = False
 
     @classmethod
     def of(
@@ -60,23 +66,45 @@ def describe_sampling(twin: Twin, device: torch.device, work: Sampling) -> PassF
     latent_bytes = sum(map(float_bytes, work.shapes))
     traceable = work.has_built_dtype and work.conds_known and latent_bytes < ABSURD_BYTES // 1024
 
-    def working(way: Way) -> WorkingMemory:
-        together = way is Way.WHOLE
-        key = ("sample", work.shapes, work.conds, together)
-        found = traceable and trace(twin, device, key, partial(_step, work, together))
-        if not found:
-            batch = shape[0] * (len(work.conds) if together else 1)
-            size_bytes = twin.built.module.memory_required([batch, *shape[1:]])
-            formula = by_formula(size_bytes, way, latent_bytes, 3 * latent_bytes)
-            return replace(formula, least_bytes=3 * latent_bytes)  # noise, start and result
-        sure = 0 if work.altered else 1 if device == CPU else _SURE_ON_GPU
-        plain = traced(found, way, sure, latent_bytes, 3 * latent_bytes)
-        if work.control:
-            return replace(plain, peak=found.peak.times(_WITH_CONTROL))
-        return plain
+    sure = 0 if work.altered else 1 if device == CPU else _SURE_ON_GPU
 
-    ways = Ways(lambda: map(working, (Way.WHOLE, Way.SPLIT)[: 1 + (len(work.conds) > 1)]))
-    return PassFootprint("sample", f"Sampling {_size_text(shape)}", ways)
+    def measured(way: Way, manner: Hashable = None, around: Around = _as_it_is) -> Trace | None:
+        together = way is Way.WHOLE
+        key = ("sample", work.shapes, work.conds, together, manner)
+        return trace(twin, device, key, partial(_step, work, together, around)) if traceable else None
+
+    def working(way: Way, found: Trace | None) -> WorkingMemory:
+        if found:
+            return traced(found, way, sure, latent_bytes, 3 * latent_bytes)
+        batch = shape[0] * (len(work.conds) if way is Way.WHOLE else 1)
+        size_bytes = twin.built.module.memory_required([batch, *shape[1:]])
+        formula = by_formula(size_bytes, way, latent_bytes, 3 * latent_bytes)
+        return replace(formula, least_bytes=3 * latent_bytes)  # noise, start and result
+
+    def with_control(way: WorkingMemory, uncut: WorkingMemory) -> WorkingMemory:
+        if not work.control or way.estimate is not Estimate.TRACED:
+            return way
+        results_bytes = int(uncut.peak.tensor_bytes * _CONTROL_RESULTS)
+        return replace(way, peak=way.peak.plus(results_bytes).or_more(uncut.peak))
+
+    def ways() -> Iterator[WorkingMemory]:
+        uncut_ways = (Way.WHOLE, Way.SPLIT)[: 1 + (len(work.conds) > 1)]
+        is_asked_for = work.slicing is Slicing.ALWAYS
+        for way in uncut_ways[-1:] if is_asked_for else uncut_ways:
+            uncut = working(way, measured(way))
+            if not is_asked_for:
+                yield with_control(uncut, uncut)
+        if work.slicing is not Slicing.NEVER:
+            foreign = work.has_foreign_attention
+            for each in sliced_ways(twin, device, uncut, foreign, partial(measured, Way.SPLIT), working):
+                yield replace(with_control(each, uncut), is_asked_for=is_asked_for)
+
+    advice = _NEVER_ADVICE if work.slicing is Slicing.NEVER else ""
+    return PassFootprint("sample", f"Sampling {_size_text(shape)}", Ways(ways), advice)
+
+
+def _as_it_is(patcher: Any, tracer: Tracer) -> AbstractContextManager[Any]:
+    return nullcontext()
 
 
 def _size_text(shape: Sequence[int]) -> str:
@@ -86,7 +114,7 @@ def _size_text(shape: Sequence[int]) -> str:
     return f"{batch}a {picture_text(math.prod(shape[2:-2]), *shape[-2:])} latent"
 
 
-def _step(work: Sampling, together: bool, patcher: Any, tracer: Tracer) -> None:
+def _step(work: Sampling, together: bool, around: Around, patcher: Any, tracer: Tracer) -> Any:
     """What `comfy.samplers` does around the model, less the parts that touch the running job's state."""
     model = patcher.model
     given = [{**filled(cond), "model_conds": {}} for cond in work.conds]
@@ -114,12 +142,14 @@ def _step(work: Sampling, together: bool, patcher: Any, tracer: Tracer) -> None:
 
     sigma = torch.ones(x.shape[0])
     distinct = {outline([[cond.cond for cond in each.values()] for each in b]): b for b in batches}
-    for batch in distinct.values():
-        options = {
-            "optimized_attention_override": attention,
-            "cond_or_uncond": list(range(len(batch))),
-            "sigmas": sigma,
-            "sample_sigmas": torch.tensor([1.0, 0.0]),
-        }
-        stacked, sigmas = torch.cat([x] * len(batch)), torch.cat([sigma] * len(batch))
-        model.apply_model(stacked, sigmas, **comfy.samplers.cond_cat(batch), transformer_options=options)
+    with around(patcher, tracer) as findings:
+        for batch in distinct.values():
+            options = {
+                "optimized_attention_override": attention,
+                "cond_or_uncond": list(range(len(batch))),
+                "sigmas": sigma,
+                "sample_sigmas": torch.tensor([1.0, 0.0]),
+            }
+            stacked, sigmas = torch.cat([x] * len(batch)), torch.cat([sigma] * len(batch))
+            model.apply_model(stacked, sigmas, **comfy.samplers.cond_cat(batch), transformer_options=options)
+    return findings

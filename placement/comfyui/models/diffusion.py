@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -10,18 +11,23 @@ import comfy.sd
 import torch
 from comfy.patcher_extension import WrappersMP
 
+from ...config import Slicing
 from ...planning.footprints import Estimate, Way
 from ..build.builders import compute_dtype_of
 from ..build.recipes import Built, Recipe
 from ..build.twins import Twin
 from ..estimate.passes import describe_pass
 from ..estimate.sampling import Sampling
+from ..estimate.sliced_calls import has_foreign_attention
 from ..memory import MORE_THAN_ANY_DEVICE
 from ..session.activation import announced
 from ..session.managed import AnnouncedPass, residencies_of
 from ..session.state import SESSION
 from .auxiliary import auxiliaries_of, brought_along
 from .patcher import StagedPatcher
+from .steps import Steps
+
+SLICING = ContextVar("stagehand_slicing", default=Slicing.AUTO)  # of the sampler that is running
 
 _WRAPPER_KEY = "stagehand"
 _HARMLESS_OBJECT_PATCHES = {"model_sampling", "manual_cast_dtype", "latent_format"}
@@ -30,6 +36,7 @@ _HARMLESS_OBJECT_PATCHES = {"model_sampling", "manual_cast_dtype", "latent_forma
 def wrap_diffusion(built: Built, patcher: StagedPatcher, recipe: Recipe) -> StagedPatcher:
     announcer = _Announcer(recipe, patcher, built.compute_dtype)
     patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, _WRAPPER_KEY, announcer.sample)
+    patcher.add_wrapper_with_key(WrappersMP.CALC_COND_BATCH, _WRAPPER_KEY, announcer.step)
     patcher.model.memory_required = announcer.memory_required
     return patcher
 
@@ -41,6 +48,7 @@ class _Announcer:
         self._recipe, self._built_dtype = recipe, built_dtype
         self._residency, self._model = weakref.ref(patcher.residency), weakref.ref(patcher.model)
         self._is_plain = False
+        self._steps: Steps | None = None
 
     def sample(self, executor: Any, noise: Any, *args: Any, **kwargs: Any) -> Any:
         guider = executor.class_obj
@@ -50,9 +58,20 @@ class _Announcer:
         patcher = guider.model_patcher
         with (
             brought_along(guider),
-            announced(patcher.residency, patcher.load_device, lambda: self._describe(guider, shapes)),
+            announced(
+                patcher.residency, patcher.load_device, lambda: self._describe(guider, shapes)
+            ) as current,
         ):
-            return executor(noise, *args, **kwargs)
+            outer, self._steps = self._steps, current and Steps(patcher.residency, current)
+            try:
+                return executor(noise, *args, **kwargs)
+            finally:
+                self._steps = outer
+
+    def step(self, executor: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._steps is None or model is not self._model():
+            return executor(model, *args, **kwargs)
+        return self._steps.take(model.diffusion_model, lambda: executor(model, *args, **kwargs))
 
     def memory_required(self, *args: Any, **kwargs: Any) -> Any:
         """Answers ComfyUI, which asks before the run to make room, and at each step to choose the batch."""
@@ -62,7 +81,7 @@ class _Announcer:
         if current and not residency.running and current.working.estimate is Estimate.TRACED:
             return residency.bytes_to_clear(residency.device)
         if current and residency.running:
-            if current.working.way is Way.SPLIT:
+            if current.working.way is not Way.WHOLE:
                 return MORE_THAN_ANY_DEVICE
             if self._is_plain and current.working.estimate is Estimate.TRACED:
                 return 0
@@ -76,7 +95,12 @@ class _Announcer:
             conds.pop("negative", None)
         work = Sampling.of(shapes, [cond for each in conds.values() for cond in each], _is_altered(patcher))
         self._is_plain = work.is_plain
-        work = replace(work, has_built_dtype=compute_dtype_of(patcher) == self._built_dtype)
+        work = replace(
+            work,
+            has_built_dtype=compute_dtype_of(patcher) == self._built_dtype,
+            slicing=SLICING.get(),
+            has_foreign_attention=has_foreign_attention(options.get("transformer_options", {})),
+        )
         footprint = describe_pass(Twin(self._recipe, SESSION.caches), patcher.load_device, work)
         return AnnouncedPass(footprint, auxiliaries_of(guider))
 

@@ -54,14 +54,14 @@ def activate(residency: ManagedResidency, device: torch.device, weights_allowanc
     _clear_to_limit(residency, device, current)
 
     ways = [current.chosen] if current.chosen else current.footprint.ways
-    plan = residency.plan_stage(device, ways, auxiliary_bytes)
+    plan = residency.plan_stage(device, ways, auxiliary_bytes + current.margin_bytes)
     if current.chosen is None or plan.refusal:
         _tell(run, residency, device, current.footprint, plan)
     current.chosen = plan.working
     if run.stage:
         run.stage.measure(plan.peak_bytes.keys())
         run.stage.stop_reading_ahead()
-    residency.onload(device, plan, auxiliary_bytes)
+    residency.onload(device, plan, auxiliary_bytes + current.margin_bytes)
     list_proxies(residency, run.machine.main)
     if run.stage is None:
         return
@@ -108,6 +108,8 @@ def _tell(
         raise StagehandError(notes[0].message, notes[0].code)
     if plan.working.is_forced:
         notes.append(wording.way_finding(plan.working, title, device, machine, None))
+    if plan.working.obstacle:
+        notes.append(wording.obstacle_finding(plan.working.obstacle, title, None))
     for note in notes:
         log.warning("Stagehand: %s", note.message)
     if residency.plan is None or residency.plan.copy_devices != plan.copy_devices:

@@ -26,6 +26,7 @@ class AnnouncedPass:
     footprint: PassFootprint
     auxiliaries: Sequence[Any] = ()  # the patchers of models that work beside it, such as ControlNets
     chosen: WorkingMemory | None = None
+    margin_bytes: int = 0  # to leave free on the device, after memory has run out
 
     @property
     def working(self) -> WorkingMemory:

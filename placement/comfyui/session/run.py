@@ -60,6 +60,7 @@ class OpenStage:
         """Notes a pass's planned peaks. A stage of several passes keeps the largest."""
         self.report.estimate = working.estimate
         self.report.came_to(working.way)
+        self.report.obstacle = self.report.obstacle or working.obstacle
         for device, size in peak_bytes.items():
             name = self._run.machine.id_of(device)
             self.report.planned_bytes[name] = max(self.report.planned_bytes.get(name, 0), size)

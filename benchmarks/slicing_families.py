@@ -1,0 +1,81 @@
+"""Every transformer family in slices: how close the result is, and how much working memory is left.
+
+Each has its published width and few blocks. The result is computed at 105 tokens, and the memory is traced
+at 32,760 for a GPU in bfloat16. Families that this ComfyUI lacks are left out.
+"""
+
+import argparse
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
+
+from testbed import benchmarking, comfyui, environment
+
+LEAST_DB = 90
+SMALL, LARGE = (3, 5, 7), (21, 30, 52)
+
+
+def traced_peak(family: Any, model: Any, slices: Any) -> tuple[int, str]:
+    import torch
+
+    from testbed.transformer_families import call
+
+    weightless = comfyui.import_from_pack("placement.tracing.weightless")
+    caller = comfyui.import_from_pack("placement.slices.evaluator").Caller()
+    caller.is_rehearsal = True
+    with weightless.Weightless(1 << 20, weightless.Kernels.GPU).on() as mode:
+        inputs = family.inputs(1, *LARGE, torch.bfloat16)
+        _, obstacle = call(model, inputs, slices, caller)
+        return mode.take_peak().tensor_bytes, obstacle
+
+
+def compare(family: Any) -> tuple[float, float, str]:
+    """The result's dB, the share of the memory, and what runs whole."""
+    import torch
+
+    from testbed.transformer_families import call, decibels
+
+    slices = comfyui.import_from_pack("placement.slices.evaluator").Slices
+    model = family.build()
+    with torch.inference_mode():
+        results = [call(model, family.inputs(1, *SMALL, torch.float32), way)[0] for way in (slices(4), None)]
+    found, expected = (each if isinstance(each, torch.Tensor) else each[0] for each in results)
+    model.to(torch.bfloat16).dtype = torch.bfloat16
+    (whole_bytes, _), (sliced_bytes, obstacle) = (
+        traced_peak(family, model, way) for way in (None, slices(32))
+    )
+    return decibels(found, expected), sliced_bytes / whole_bytes, obstacle
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", action="append", metavar="TEXT", help="families with that in their name")
+    only = parser.parse_args().only or [""]
+    environment.enter()
+    flags = ["--cpu", "--use-pytorch-cross-attention"]
+    comfyui.import_comfyui(comfyui.locate(), flags)
+    logging.disable(logging.WARNING)
+    from testbed.transformer_families import OTHERS, TESTED
+
+    cannot_slice = comfyui.import_from_pack("placement.slices.expression").CannotSlice
+    benchmarking.print_machine(flags)
+    print(f"\n{'':28}{'dB':>5}{'memory':>8}  what runs whole")
+    targets = {}
+    for name, family in (TESTED | OTHERS).items():
+        if not family.is_available or not any(text in name for text in only):
+            continue
+        try:
+            closeness, share, obstacle = compare(family)
+        except cannot_slice as error:
+            print(f"{name:41}  all of it, because {error}", flush=True)
+            continue
+        print(f"{name:28}{closeness:5.0f}{share:8.0%}  {obstacle}", flush=True)
+        targets[name] = closeness >= LEAST_DB
+    return benchmarking.verdict({f"every family is within {LEAST_DB} dB": all(targets.values())})
+
+
+if __name__ == "__main__":
+    sys.exit(main())

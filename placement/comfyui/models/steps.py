@@ -1,0 +1,131 @@
+"""A sampler's steps, each in the plan's way, or further down the ladder if memory runs out anyway."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from itertools import dropwhile
+from typing import Any
+
+import comfy.model_management as management
+import torch
+
+from ...errors import StagehandError
+from ...planning import wording
+from ...planning.footprints import WorkingMemory
+from ...slices.evaluator import Caller, Evaluator, Slices
+from ...slices.expression import CannotSlice
+from ...slices.shelf import CudaShelf, Shelf
+from ...slices.sliced_pass import SlicedPass, calls_replaced
+from ..compat import is_out_of_memory
+from ..estimate.sliced_calls import call_in_slices, has_foreign_attention, obstacle_of, sliced_layers
+from ..session.activation import activate
+from ..session.managed import AnnouncedPass, ManagedResidency
+from ..session.state import SESSION
+
+log = logging.getLogger(__name__)
+
+
+class Steps(Caller):
+    def __init__(self, residency: ManagedResidency, current: AnnouncedPass) -> None:
+        self._residency, self._current = residency, current
+        self._layers = {layer.name: layer for layer in residency.layers}
+        self._shelf: Shelf | None = None
+        self._can_slice = True
+        self._has_told = False
+
+    def take(self, model: torch.nn.Module, step: Callable[[], Any]) -> Any:
+        """`step` calls the model once for each batch of conditions."""
+        while True:
+            try:
+                if not (self._can_slice and (slices := self._current.working.piece)):
+                    return step()
+                with calls_replaced(model, partial(self._call, slices)):
+                    return step()
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                lower = self._lower_way() if self._can_slice else None
+                if stage := SESSION.run and SESSION.run.stage:
+                    stage.report.ran_out((lower or self._current.working).way)
+                if lower is None:
+                    raise
+            self._turn_to(lower)  # out here, where the error no longer holds the step's tensors
+
+    def hold(self, layer: str) -> None:
+        self._residency.hold(self._layers[layer])
+
+    def let_go(self, layer: str) -> None:
+        self._residency.let_go(self._layers[layer])
+
+    @torch.compiler.disable  # a compiled graph would compute its tensors whole
+    def _call(self, slices: Slices, model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._can_slice:
+            try:
+                return self._call_in_slices(slices, model, args, kwargs)
+            except (StagehandError, management.InterruptProcessingException):
+                raise
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                log.debug("Stagehand: a sliced pass failed.", exc_info=True)
+                cause = str(error).partition("\n")[0]
+                self._can_slice = self._has_told = False
+                self._tell(
+                    cause if isinstance(error, CannotSlice) else f"its code failed on slices ({cause})"
+                )
+        return model(*args, **kwargs)
+
+    def _call_in_slices(self, slices: Slices, model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not torch.is_inference_mode_enabled():
+            raise CannotSlice("it is not running in inference mode")
+        residency, device = self._residency, self._residency.device
+        if slices.in_ram and self._shelf is None:
+            self._shelf = CudaShelf(device, residency.lock_pages) if device.type == "cuda" else Shelf(device)
+        evaluator = Evaluator(slices, args[0].device, self, self._shelf if slices.in_ram else None)
+        sliced = SlicedPass(evaluator, sliced_layers(residency.layers))
+        is_foreign = has_foreign_attention(kwargs.get("transformer_options", {}))
+        result = call_in_slices(sliced, is_foreign, model, args, kwargs)
+        if not self._current.working.obstacle and (obstacle := obstacle_of(sliced)):
+            self._tell(obstacle)
+        return result
+
+    def _tell(self, obstacle: str) -> None:
+        """Of an obstacle that the plan could not see, such as another node's patch."""
+        if self._has_told:
+            return
+        self._has_told = True
+        log.warning(
+            "Stagehand: %s", wording.obstacle_finding(obstacle, self._current.footprint.title, None).message
+        )
+        if stage := SESSION.run and SESSION.run.stage:
+            stage.report.obstacle = obstacle
+
+    def _lower_way(self) -> WorkingMemory | None:
+        """The next rung's first way with half the peak, or its leanest. On the last rung, that rung's."""
+        failed = self._current.working
+        ways = dropwhile(
+            lambda way: (way.way, way.piece) != (failed.way, failed.piece), self._current.footprint.ways
+        )
+        lower = None
+        for way in ways:
+            if (way.way, way.piece) == (failed.way, failed.piece):
+                continue
+            if lower and failed.way is not lower.way is not way.way:
+                break
+            lower = way
+            if way.way is not failed.way and 2 * way.peak.tensor_bytes <= failed.peak.tensor_bytes:
+                break
+        return lower
+
+    def _turn_to(self, lower: WorkingMemory) -> None:
+        residency, current, device = self._residency, self._current, self._residency.device
+        message = "Stagehand: %s ran out of memory, so the step is repeated %s."
+        log.warning(message, current.footprint.title, lower.way.value)
+        before_bytes = current.bytes_on(device)
+        current.chosen, self._shelf = lower, None
+        # The plan was too hopeful, so weights must not take all the room that the lower way leaves.
+        current.margin_bytes += max(0, before_bytes - current.bytes_on(device)) // 2
+        residency.unbind()
+        residency.ledger.backend.return_memory()
+        activate(residency, device, 0)
+        residency.begin_pass(long=True)

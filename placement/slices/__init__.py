@@ -1,0 +1,1 @@
+"""Running a model's unchanged code over slices of its tokens."""
