@@ -15,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 from testbed import benchmarking, comfyui, environment
 
 LEAST_DB = 90
-SMALL, LARGE = (3, 5, 7), (21, 30, 52)
+SMALL, VIDEO, PICTURE = (3, 5, 7), (21, 30, 52), (1, 180, 182)  # frames, rows and columns of tokens
 
 
 def traced_peak(family: Any, model: Any, slices: Any) -> tuple[int, str]:
@@ -27,12 +27,13 @@ def traced_peak(family: Any, model: Any, slices: Any) -> tuple[int, str]:
     caller = comfyui.import_from_pack("placement.slices.evaluator").Caller()
     caller.is_rehearsal = True
     with weightless.Weightless(1 << 20, weightless.Kernels.GPU).on() as mode:
-        inputs = family.inputs(1, *LARGE, torch.bfloat16)
+        size = VIDEO if family.axes == 3 and not family.has_one_frame else PICTURE
+        inputs = family.inputs(1, *size, torch.bfloat16)
         _, obstacle = call(model, inputs, slices, caller)
         return mode.take_peak().tensor_bytes, obstacle
 
 
-def compare(family: Any) -> tuple[float, float, str]:
+def compare(family: Any) -> tuple[float, str, str]:
     """The result's dB, the share of the memory, and what runs whole."""
     import torch
 
@@ -44,10 +45,16 @@ def compare(family: Any) -> tuple[float, float, str]:
         results = [call(model, family.inputs(1, *SMALL, torch.float32), way)[0] for way in (slices(4), None)]
     found, expected = (each if isinstance(each, torch.Tensor) else each[0] for each in results)
     model.to(torch.bfloat16).dtype = torch.bfloat16
-    (whole_bytes, _), (sliced_bytes, obstacle) = (
-        traced_peak(family, model, way) for way in (None, slices(32))
-    )
-    return decibels(found, expected), sliced_bytes / whole_bytes, obstacle
+    try:
+        whole_bytes, _ = traced_peak(family, model, None)
+    except torch._subclasses.fake_tensor.DynamicOutputShapeException:
+        return (
+            decibels(found, expected),
+            "",
+            "all of it: its shapes depend on values, so it cannot be planned",
+        )
+    sliced_bytes, obstacle = traced_peak(family, model, slices(32))
+    return decibels(found, expected), f"{sliced_bytes / whole_bytes:.0%}", obstacle
 
 
 def main() -> int:
@@ -60,19 +67,14 @@ def main() -> int:
     logging.disable(logging.WARNING)
     from testbed.transformer_families import OTHERS, TESTED
 
-    cannot_slice = comfyui.import_from_pack("placement.slices.expression").CannotSlice
     benchmarking.print_machine(flags)
     print(f"\n{'':28}{'dB':>5}{'memory':>8}  what runs whole")
     targets = {}
     for name, family in (TESTED | OTHERS).items():
         if not family.is_available or not any(text in name for text in only):
             continue
-        try:
-            closeness, share, obstacle = compare(family)
-        except cannot_slice as error:
-            print(f"{name:41}  all of it, because {error}", flush=True)
-            continue
-        print(f"{name:28}{closeness:5.0f}{share:8.0%}  {obstacle}", flush=True)
+        closeness, memory, obstacle = compare(family)
+        print(f"{name:28}{closeness:5.0f}{memory:>8}  {obstacle}", flush=True)
         targets[name] = closeness >= LEAST_DB
     return benchmarking.verdict({f"every family is within {LEAST_DB} dB": all(targets.values())})
 

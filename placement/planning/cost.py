@@ -101,11 +101,11 @@ def pass_time(traffic: Traffic, rates: Rates) -> PassTime:
             number += 1
 
     compute_s = operations / rates.compute
-    bus_s = sum(each.size_bytes for each in (*fetches, *traffic.spills)) / rates.bus
+    bus_s = sum(fetch.size_bytes for fetch in fetches) / rates.bus
     if traffic.spills:
         # The weights share the bus with the slices, and are taken never to hide behind compute.
-        weights_s = sum(fetch.size_bytes for fetch in fetches) / rates.bus
-        stalled += weights_s + sum(_spill_stall_s(each, rates) for each in traffic.spills)
+        stalled += bus_s + sum(_spill_stall_s(each, rates) for each in traffic.spills)
+        bus_s += sum(each.size_bytes for each in traffic.spills) / rates.bus
     reading_s = sum(fetch.size_bytes / read_rates[fetch.route] for fetch in fetches)
     return PassTime(compute_s + stalled - stalled_before, compute_s, bus_s, reading_s)
 

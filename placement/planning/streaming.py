@@ -41,7 +41,7 @@ def least_arena_bytes(sizes: Sequence[int]) -> int:
 
 
 def held_arena_bytes(layers: Sequence[LayerFootprint], visits: Sequence[Visit]) -> int:
-    """Room for the layers that a sliced pass holds together, and one more for the gap where the ring wraps."""
+    """Room for the layers that a sliced pass holds together, and for the gap where the ring wraps."""
     sizes = {layer.name: layer.held_bytes for layer in layers}
     if not any(visit.is_held for visit in visits):
         return 0

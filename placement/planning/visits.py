@@ -1,7 +1,7 @@
 """The order in which a pass needs its layers' weights.
 
 A model that works in chunks calls a few layers over and over. Those calls are one visit to each layer, which
-needs its weights brought and prepared once. A sliced pass says itself which layers it holds, and for how long.
+needs its weights brought and prepared once. A sliced pass says itself how long it holds each layer.
 """
 
 from collections.abc import Container, Iterable

@@ -41,7 +41,7 @@ class Attention:
             return False
         if self.mask is None:
             return True
-        # Back ends disagree on a mask whose first axis is the batch but has no second, or is batch times heads.
+        # Back ends disagree on a mask of batch by keys, and on one with the heads in its first axis.
         mask = self.mask.shape
         if len(mask) == 2:
             return mask[0] == 1 or mask[0] == self.tokens != q[0]

@@ -21,7 +21,7 @@ class Contents:
         self._layout = layout
         self._real: torch.Tensor | None = None
 
-    def real(self) -> torch.Tensor:
+    def realised(self) -> torch.Tensor:
         """For one that outlives its pass, as in another node's cache. From here on this is its memory."""
         if self._real is None:
             (self.root,) = self.evaluator.whole([self.root])
@@ -41,7 +41,7 @@ class LazyTensor(torch.Tensor):
 
     @staticmethod
     def __new__(cls: Any, contents: Contents, meta: torch.Tensor, views: tuple[View, ...] = ()) -> LazyTensor:
-        lazy: LazyTensor = torch.Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+        lazy: LazyTensor = torch.Tensor._make_wrapper_subclass(
             cls,
             meta.shape,
             meta.stride(),
@@ -50,7 +50,7 @@ class LazyTensor(torch.Tensor):
             device=contents.evaluator.device,
         )
         # So that a compiled kernel gets an error for its address, and does not read address 0.
-        torch._C._set_throw_on_mutable_data_ptr(lazy)  # type: ignore[attr-defined]
+        torch._C._set_throw_on_mutable_data_ptr(lazy)
         lazy.contents, lazy.views, lazy.layout_meta = contents, views, meta
         return lazy
 
@@ -68,9 +68,9 @@ class LazyTensor(torch.Tensor):
             new = view.write(old, new)
         self.contents.root = new
 
-    def real(self) -> torch.Tensor:
+    def realised(self) -> torch.Tensor:
         """Only after its pass."""
-        root, meta = self.contents.real(), self.layout_meta
+        root, meta = self.contents.realised(), self.layout_meta
         if root.dtype != meta.dtype:
             raise CannotSlice("it keeps a complex view for a later step")
         return root.as_strided(meta.shape, meta.stride(), meta.storage_offset())
@@ -78,7 +78,7 @@ class LazyTensor(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """During its pass the recorder comes first, so this is reached only afterwards."""
-        args, kwargs = tree_map_only(LazyTensor, LazyTensor.real, (args, kwargs or {}))
+        args, kwargs = tree_map_only(LazyTensor, LazyTensor.realised, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     # These reach for the memory directly, so torch would not dispatch them.

@@ -7,10 +7,13 @@ from typing import Any
 
 import torch
 
+from .arguments import Arguments, call_with, defaults_of
 from .expression import Expression
 from .part_rules import Axes, aligned, joined
 
-Arguments = dict[str, Any]  # a call's arguments by name, with an expression for each tensor
+aten = torch.ops.aten
+
+# Its arguments have an expression for each tensor.
 Build = Callable[[Any, Arguments, torch.Tensor], Expression | None]
 
 # Not every version of torch tags these as pointwise.
@@ -53,6 +56,32 @@ def is_pointwise(func: Any) -> bool:
     return torch.Tag.pointwise in func.tags or func.overloadpacket.__name__ in _POINTWISE
 
 
+@cache
+def can_grow(func: Any) -> bool:
+    """Whether it is cheap, and its result can be larger than its operands."""
+    has_rule = is_pointwise(func) and rule_for(func) is not None
+    return has_rule or func is aten.repeat_interleave.self_int
+
+
+@cache
+def without_writing(func: Any) -> Any:
+    """The pointwise operation that gives as a new tensor what this one writes."""
+    name = func.overloadpacket.__name__
+    twin = getattr(getattr(aten, name.removesuffix("_"), None), func._overloadname, None)
+    is_twin = twin is not None and twin is not func and defaults_of(twin).keys() == defaults_of(func).keys()
+    return twin if is_twin and is_pointwise(twin) else None
+
+
+def repeated(tensor: torch.Tensor, times: list[int]) -> torch.Tensor:
+    """`repeat`, from operations that have rules."""
+    sizes = [1] * (len(times) - tensor.ndim) + list(tensor.shape)
+    pairs = list(zip(times, sizes, strict=True))
+    spread = tensor.reshape([n for size in sizes for n in (1, size)]).expand(
+        [n for pair in pairs for n in pair]
+    )
+    return spread.clone(memory_format=torch.contiguous_format).view([count * size for count, size in pairs])
+
+
 def rotated_apart(func: Any, given: Arguments) -> tuple[torch.Tensor, torch.Tensor] | None:
     """Rotates queries and keys with a call each, since the keys are needed long before the queries."""
     name = func.overloadpacket.__name__ + "1"
@@ -63,12 +92,6 @@ def rotated_apart(func: Any, given: Arguments) -> tuple[torch.Tensor, torch.Tens
         return single(q, table), single(k, table)
     k_scale = given["q_scale"] if given["k_scale"] is None else given["k_scale"]
     return single(q, table, given["q_scale"], given["epsilon"]), single(k, table, k_scale, given["epsilon"])
-
-
-def call_with(func: Any, given: Arguments) -> Any:
-    arguments = func._schema.arguments
-    positional = [given[each.name] for each in arguments if not each.kwarg_only]
-    return func(*positional, **{each.name: given[each.name] for each in arguments if each.kwarg_only})
 
 
 def _applied(

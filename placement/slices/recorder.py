@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..tracing.memo import signature
 from ..weights.placeholder import Placeholder
 from . import operation_rules
+from .arguments import by_name, call_with, each_tensor, written_names
 from .attention import Attention, Kernel
 from .evaluator import Evaluator, latest_layer_call
 from .expression import CannotSlice, Expression
@@ -41,12 +42,13 @@ _FILLS = {
 
 
 class Recorder(modes.TorchDispatchMode):
-    """All that is computed from a lazy tensor is lazy. The rest, such as text and time, is computed at once."""
+    """What follows from a lazy tensor is lazy. The rest, such as text and time, is computed at once."""
 
     def __init__(self, evaluator: Evaluator) -> None:
         super().__init__()
         self.evaluator = evaluator
         self.tokens = 0  # of the longest attention
+        self.latent_values = self.embedded_tokens = 0
         self.unsettled_layers = 0  # called since the last `settle`
         self._contents: weakref.WeakSet[Contents] = weakref.WeakSet()
         self._given: weakref.WeakKeyDictionary[Given, int] = weakref.WeakKeyDictionary()  # and its storage
@@ -90,7 +92,7 @@ class Recorder(modes.TorchDispatchMode):
         if isinstance(tensor, LazyTensor):
             if self.owns(tensor):
                 return tensor.read()
-            tensor = tensor.real()
+            tensor = tensor.realised()
         self._given[given := Given(tensor)] = tensor.untyped_storage()._cdata
         return Expression(tensor.shape, tensor.dtype, given)
 
@@ -141,7 +143,7 @@ class Recorder(modes.TorchDispatchMode):
     def keep_leftovers(self) -> None:
         """Computes what other code has kept beyond the pass, while the weights are still as they were."""
         for contents in list(self._contents):
-            contents.real()
+            contents.realised()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -150,8 +152,11 @@ class Recorder(modes.TorchDispatchMode):
             if any(map(self.owns, tree_leaves((args, kwargs)))):
                 return self._record(func, args, kwargs, all(each in _PLAIN for each in types))
         if func._schema.is_mutable:
-            self._before_writing(func, _by_name(func, args, kwargs))
-        elif self._would_be_large(func, types, args, kwargs):
+            self._before_writing(func, by_name(func, args, kwargs))
+        elif self._may_take_the_latent(func, args):
+            if (zero := func([], **kwargs)).device == self.evaluator.device:
+                return self.lazy(broadcast(stored(zero), args[0]))
+        elif self._would_be_large(func, types, args):
             position = max(_tensor_positions(args), key=lambda at: args[at].numel())
             lazy = self.lazy_copy(args[position], is_shared=True)
             if self.owns(lazy):
@@ -159,21 +164,26 @@ class Recorder(modes.TorchDispatchMode):
         return func(*args, **kwargs)
 
     def _own_or_real(self, lazy: LazyTensor) -> torch.Tensor:
-        return lazy if self.owns(lazy) else lazy.real()
+        return lazy if self.owns(lazy) else lazy.realised()
 
-    def _would_be_large(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-        """Whether real operands would give a cheap result of the hidden state's size: modulation by token."""
+    def _would_be_large(self, func: Any, types: Any, args: Any) -> bool:
+        """Whether real operands would give a cheap result near the hidden state's size, such as a rotary
+        table or modulation by token."""
         size = self.evaluator.state_values
-        if not size or not _can_grow(func) or any(each not in _PLAIN for each in types):
+        if not size or not operation_rules.can_grow(func) or any(each not in _PLAIN for each in types):
             return False
-        tensors = [args[at] for at in _tensor_positions(args)]
-        if func is aten.repeat_interleave.self_int:
-            return bool(tensors[0].ndim > 2 and tensors[0].numel() * args[1] >= size)
-        shape = torch.broadcast_shapes(*(each.shape for each in tensors))
-        return len(shape) > 2 and shape.numel() >= size
+        shape = torch.broadcast_shapes(*(args[at].shape for at in _tensor_positions(args)))
+        values = shape.numel() * (args[1] if func is aten.repeat_interleave.self_int else 1)
+        is_by_token = max(shape, default=0) >= self.embedded_tokens and 4 * values >= size
+        return len(shape) > 2 and (is_by_token or values >= size)
+
+    def _may_take_the_latent(self, func: Any, args: Any) -> bool:
+        """Whether it makes a buffer that the latent may be copied into on its way to the embedding."""
+        is_early = func is aten.zeros.default and not self.evaluator.state_values
+        return is_early and len(args[0]) > 2 and math.prod(args[0]) >= self.latent_values > 0
 
     def _record(self, func: Any, args: Any, kwargs: dict[str, Any], is_plain: bool) -> Any:
-        name, given = func.overloadpacket.__name__, _by_name(func, args, kwargs)
+        name, given = func.overloadpacket.__name__, by_name(func, args, kwargs)
         device = given.get("device") or self.evaluator.device
         stays = is_plain and (name != "_to_copy" or device == self.evaluator.device)
         if torch.Tag.inplace_view in func.tags:
@@ -190,6 +200,8 @@ class Recorder(modes.TorchDispatchMode):
                 return pair
             if is_plain and name == "stack":
                 return torch.cat([each.unsqueeze(given["dim"]) for each in given["tensors"]], given["dim"])
+            if is_plain and name == "repeat":
+                return operation_rules.repeated(*args)
             if (is_plain or func.is_view) and func.has_kernel_for_dispatch_key(_COMPOSITE.name):
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
         if func.is_view or name == "_unsafe_view":
@@ -205,25 +217,23 @@ class Recorder(modes.TorchDispatchMode):
         made = self._layout(func, given)
         if not made.numel():
             return torch.empty(made.shape, dtype=made.dtype, device=self.evaluator.device)
-        expression = build(func, _each_tensor(self.expression_of, given), made)
+        expression = build(func, each_tensor(self.expression_of, given), made)
         return self.lazy(expression, made) if expression else None
 
     def _layout(self, func: Any, given: dict[str, Any]) -> Any:
         key = func, signature(list(given.values()), [])
         if key not in self._layouts:
             with torch._C._DisableTorchDispatch():
-                metas = _each_tensor(_meta, given) | (
+                metas = each_tensor(_meta, given) | (
                     {"device": torch.device("meta")} if "device" in given else {}
                 )
-                self._layouts[key] = operation_rules.call_with(func, metas)
+                self._layouts[key] = call_with(func, metas)
         return self._layouts[key]
 
     def _filled(self, func: Any, given: dict[str, Any], device: torch.device) -> Any:
         made = self._layout(func, given)
         like = torch.empty((), dtype=given["self"].dtype, device=device)
-        value = operation_rules.call_with(
-            func, given | {"self": like} | ({"size": []} if "size" in given else {})
-        )
+        value = call_with(func, given | {"self": like} | ({"size": []} if "size" in given else {}))
         if value.device != self.evaluator.device or not made.numel():
             return value.expand(made.shape).clone()
         return self.lazy(broadcast(self.expression_of(value), made.shape), made)
@@ -256,8 +266,8 @@ class Recorder(modes.TorchDispatchMode):
         return tensors[0] if isinstance(result, torch.Tensor) else tensors
 
     def _write(self, func: Any, given: dict[str, Any], is_plain: bool) -> Any:
-        target, twin = given.get("self"), _without_writing(func)
-        if is_plain and isinstance(target, LazyTensor) and _written(func) == ["self"]:
+        target, twin = given.get("self"), operation_rules.without_writing(func)
+        if is_plain and isinstance(target, LazyTensor) and written_names(func) == ["self"]:
             new = self._by_rule(twin, given) if twin else None
             if func is aten.copy_.default and given["src"].device == self.evaluator.device:
                 new = given["src"]
@@ -267,19 +277,19 @@ class Recorder(modes.TorchDispatchMode):
 
         self._before_writing(func, given)
         real = self.computed(given, func.overloadpacket.__name__)
-        lazy = {name: given[name] for name in _written(func) if isinstance(given[name], LazyTensor)}
-        if any(isinstance(given[name], list | tuple) for name in _written(func)):
+        lazy = {name: given[name] for name in written_names(func) if isinstance(given[name], LazyTensor)}
+        if any(isinstance(given[name], list | tuple) for name in written_names(func)):
             raise CannotSlice(f"it writes to several tensors with {func}")
         real |= {name: real[name].clone() for name in lazy}
-        result = operation_rules.call_with(func, real)
+        result = call_with(func, real)
         for name, each in lazy.items():
             each.write(stored(real[name]))
-        originals = {id(real[name]): given[name] for name in _written(func)}
+        originals = {id(real[name]): given[name] for name in written_names(func)}
         return tree_map_only(torch.Tensor, lambda each: originals.get(id(each), each), result)
 
     def _before_writing(self, func: Any, given: dict[str, Any]) -> None:
         """Gives the expressions that read a real tensor their own copy of it."""
-        written = tree_leaves([given[name] for name in _written(func)])
+        written = tree_leaves([given[name] for name in written_names(func)])
         real = (each for each in written if isinstance(each, torch.Tensor) and not self.owns(each))
         storages = {each.untyped_storage()._cdata for each in real}
         for reader in [reader for reader, storage in self._given.items() if storage in storages]:
@@ -293,42 +303,3 @@ def _meta(tensor: torch.Tensor) -> torch.Tensor:
 
 def _tensor_positions(args: Any) -> list[int]:
     return [at for at, each in enumerate(args) if isinstance(each, torch.Tensor)]
-
-
-def _each_tensor(convert: Callable[[torch.Tensor], Any], given: dict[str, Any]) -> dict[str, Any]:
-    def converted(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [converted(each) for each in value]
-        return convert(value) if isinstance(value, torch.Tensor) else value
-
-    return {name: converted(each) for name, each in given.items()}
-
-
-def _by_name(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    defaults = _defaults(func)
-    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
-
-
-@cache
-def _defaults(func: Any) -> dict[str, Any]:
-    return {each.name: each.default_value for each in func._schema.arguments}
-
-
-@cache
-def _written(func: Any) -> list[str]:
-    return [each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write]
-
-
-@cache
-def _can_grow(func: Any) -> bool:
-    has_rule = operation_rules.is_pointwise(func) and operation_rules.rule_for(func) is not None
-    return has_rule or func is aten.repeat_interleave.self_int
-
-
-@cache
-def _without_writing(func: Any) -> Any:
-    """The pointwise operation that gives as a new tensor what this one writes."""
-    name = func.overloadpacket.__name__
-    twin = getattr(getattr(aten, name.removesuffix("_"), None), func._overloadname, None)
-    is_twin = twin is not None and twin is not func and _defaults(twin).keys() == _defaults(func).keys()
-    return twin if is_twin and operation_rules.is_pointwise(twin) else None

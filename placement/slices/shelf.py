@@ -35,7 +35,7 @@ class Shelved:
 
 
 class Shelf:
-    """Copies on the compute thread. It reuses its buffers, since locking pages is slower than copying them."""
+    """Copies on the compute thread. It reuses its buffers, since locking pages is slow."""
 
     def __init__(self, device: torch.device) -> None:
         self.size_bytes = 0

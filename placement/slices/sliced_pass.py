@@ -28,6 +28,7 @@ class SlicedPass:
             with ExitStack() as stack:
                 for layer in self._layers:
                     stack.enter_context(calls_replaced(layer.module, partial(self._call_layer, layer)))
+                recorder.latent_values = tree_leaves(args[0])[0].numel()
                 args = [self._lazy(args[0], 3), *(self._lazy(each, 4) for each in args[1:])]
                 kwargs = {name: self._lazy(each, 4) for name, each in kwargs.items()}
                 with recorder.on():
@@ -56,7 +57,10 @@ class SlicedPass:
             if x is None or (result := layer_call(layer, call, x)) is None:
                 what = "a convolution" if layer.is_stock else "a layer with code of its own"
                 return recorder.run_whole(what, call, args, kwargs)
-            evaluator.state_values = evaluator.state_values or result.numel
+            if not evaluator.state_values:  # the first layer is the embedding
+                width = getattr(layer.module, "out_features", None) or layer.module.out_channels
+                evaluator.state_values = result.numel
+                recorder.embedded_tokens = result.numel // width // result.shape[0]
             recorder.unsettled_layers += 1
             if recorder.unsettled_layers > _MAX_UNSETTLED_LAYERS:
                 recorder.settle()
@@ -65,7 +69,7 @@ class SlicedPass:
 
 @contextmanager
 def calls_replaced(module: torch.nn.Module, replacement: Callable[..., Any]) -> Iterator[None]:
-    """Has `replacement` called in place of the module, hooks included. Its first argument calls the module."""
+    """Calls `replacement` in place of the module and its hooks. Its first argument calls those."""
     vars(module)["_call_impl"] = partial(replacement, module._call_impl)
     try:
         yield

@@ -28,7 +28,7 @@ class Rung:
 
 
 def rungs(server: ComfyServer, limited: Limited, device_id: str) -> Iterator[Rung]:
-    """The whole pass, and then each other way that the planner comes to, with the largest limit that gets it."""
+    """The whole pass and each other way that the planner comes to, with the largest limit that gets it."""
 
     def planned(limit_gb: float) -> tuple[Rung | None, dict[str, Any]]:
         graph, sampler = limited(limit_gb)

@@ -1,4 +1,4 @@
-"""ComfyUI's transformer families as bare modules: at their published width, with few blocks and random weights."""
+"""ComfyUI's transformer families as bare modules: full width, few blocks and random weights."""
 
 import importlib
 from collections.abc import Callable
@@ -25,7 +25,8 @@ class Transformer:
     narrow: dict[str, Any] = field(default_factory=dict)  # sizes for a test
     patch: int = 2
     has_one_frame: bool = False
-    takes_batches: bool = True
+    least_side: int = 1  # in tokens
+    only_batch: int | None = None
 
     @property
     def is_available(self) -> bool:
@@ -48,7 +49,7 @@ class Transformer:
         model: torch.nn.Module = getattr(source, name)(**sizes, **options)
         generator = torch.Generator().manual_seed(0)
         for label, weight in model.state_dict().items():
-            if weight.is_floating_point() and "freq" not in label:
+            if weight.is_floating_point():
                 is_scale = weight.ndim == 1 and not label.endswith("bias")
                 spread = 0.1 if weight.ndim == 1 else weight[0].numel() ** -0.5
                 weight.uniform_(-1.7 * spread, 1.7 * spread, generator=generator).add_(is_scale)
@@ -56,8 +57,9 @@ class Transformer:
 
     def inputs(self, batch: int, frames: int, rows: int, columns: int, dtype: torch.dtype) -> Inputs:
         """For that many tokens along each axis. Without an axis for frames, they add to the rows."""
-        batch = batch if self.takes_batches else 1
+        batch = self.only_batch or batch
         frames, rows = (1, frames * rows) if self.has_one_frame else (frames, rows)
+        rows, columns = max(rows, self.least_side), max(columns, self.least_side)
         sizes = {
             1: [frames * rows * columns],
             2: [frames * rows * self.patch, columns * self.patch],
@@ -71,7 +73,9 @@ class Transformer:
 def call(model: torch.nn.Module, inputs: Inputs, slices: Any = None, caller: Any = None) -> tuple[Any, str]:
     """The result, and what was in the way of slicing. Without `slices` the model runs whole."""
     args = inputs["x"], inputs["timestep"]
-    kwargs = {"transformer_options": {}} | {k: v for k, v in inputs.items() if k not in ("x", "timestep")}
+    kwargs: Inputs = {"transformer_options": {}} | {
+        k: v for k, v in inputs.items() if k not in ("x", "timestep")
+    }
     if slices is None:
         return model(*args, **kwargs), ""
     calls = import_from_pack("placement.comfyui.estimate.sliced_calls")
@@ -155,7 +159,9 @@ _MOCHI = {
 _SD3 = {
     "input_size": None, "in_channels": 16, "depth": 24, "num_blocks": 2, "adm_in_channels": 2048,
     "pos_embed_max_size": 192, "num_patches": 192 * 192, "qk_norm": "rms",
-    "context_embedder_config": {"target": "torch.nn.Linear", "params": {"in_features": 4096, "out_features": 1536}},
+    "context_embedder_config": {
+        "target": "torch.nn.Linear", "params": {"in_features": 4096, "out_features": 1536},
+    },
 }  # fmt: skip
 _HIDREAM = {
     "patch_size": 2, "in_channels": 16, "num_layers": 1, "num_single_layers": 1, "llama_layers": [0, 1],
@@ -205,7 +211,7 @@ TESTED = {
         "hunyuan_video.model.HunyuanVideo",
         *(_HUNYUAN, 16, 3, 4096, lambda x: {"y": _vector(x, 768), "guiding_frame_index": _ones(x) * 0}),
         _FLUX_NARROW,
-        takes_batches=False,  # in ComfyUI 0.3.75
+        only_batch=1,  # in ComfyUI 0.3.75
     ),
     "LTX": Transformer(
         "lightricks.model.LTXVModel",
@@ -229,7 +235,14 @@ OTHERS = {
     "AuraFlow": Transformer(
         "aura.mmdit.MMDiT", {"n_layers": 2, "n_double_layers": 1, "max_seq": 192**2}, 4, 2, 2048
     ),
-    "PixArt": Transformer("pixart.pixartms.PixArtMS", {"depth": 2, "micro_condition": False}, 4, 2, 4096),
+    "PixArt": Transformer(
+        "pixart.pixartms.PixArtMS",
+        {"depth": 2, "micro_condition": False, "input_size": 128, "pe_interpolation": 2},
+        4,
+        2,
+        4096,
+        least_side=17,
+    ),
     "HunyuanDiT": Transformer(
         "hydit.models.HunYuanDiT",
         *({"depth": 4, "hidden_size": 1408, "text_len": TEXT_TOKENS, "text_len_t5": 256}, 4, 2, 1024),
@@ -244,7 +257,18 @@ OTHERS = {
         "genmo.joint_model.asymm_models_joint.AsymmDiTJoint",
         *(_MOCHI, 12, 3, 4096, lambda x: {"attention_mask": _ones(x, TEXT_TOKENS).bool()} | _counted(x)),
     ),
-    "Cosmos": Transformer("cosmos.model.GeneralDIT", _COSMOS | {"block_x_format": "THWBD"}, 16, 3, 1024),
+    "Cosmos": Transformer(
+        "cosmos.model.GeneralDIT",
+        _COSMOS
+        | {
+            "block_x_format": "THWBD",
+            "extra_per_block_abs_pos_emb": True,
+            "extra_per_block_abs_pos_emb_type": "learnable",
+        },
+        16,
+        3,
+        1024,
+    ),
     "Cosmos Predict2, Anima": Transformer("cosmos.predict2.MiniTrainDIT", _COSMOS, 16, 3, 1024),
     "Lumina 2": Transformer("lumina.model.NextDiT", _LUMINA, 16, 2, 2304, _counted),
     "Z-Image": Transformer("lumina.model.NextDiT", _Z_IMAGE, 16, 2, 2304, _counted),
@@ -265,6 +289,7 @@ OTHERS = {
         64,
         1,
         1024,
+        only_batch=2,
     ),
     "Stable Audio": Transformer(
         "audio.dit.AudioDiffusionTransformer",

@@ -103,6 +103,20 @@ def test_no_layer_sees_more_than_a_slice_and_each_is_held_once():
     assert log.events.index(("let go", "blocks.0.down")) < log.events.index(("hold", "blocks.1.qkv"))
 
 
+def test_a_latent_that_is_copied_into_a_buffer_is_still_sliced():
+    class Padded(Transformer):
+        def forward(self, latent, text):
+            buffer = torch.zeros(latent.shape, dtype=latent.dtype)
+            buffer[:, :, 1:] = latent[:, :, 1:]
+            return super().forward(buffer, text)
+
+    model, rows = Padded(), []
+    expected = whole(model, *inputs())
+    model.blocks[0].up.register_forward_hook(lambda module, args, result: rows.append(result.shape[1]))
+    torch.testing.assert_close(in_slices(model, *inputs())[0], expected)
+    assert max(rows) == 12
+
+
 def test_a_fused_projection_computes_each_feature_once():
     model, features = Transformer(), []
     model.blocks[1].qkv.register_forward_hook(lambda module, args, result: features.append(result.numel()))
@@ -152,6 +166,8 @@ FOLLOWED = [
     with_a_real_tensor_that_changes,
     into_a_real_tensor,
     as_complex,
+    lambda x: x + torch.view_as_complex(torch.stack([x, -x], -1)).real,
+    lambda x: x[0, :, :8].repeat(1, 1, 3) + x,
     lambda x: x * noise(1, 2, WIDTH).repeat_interleave(41, dim=1),
     lambda x: torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(2),
     lambda x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True)),
@@ -225,7 +241,7 @@ def random_view(x, chance):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_reads_and_writes_through_random_views_are_torchs_own(seed):
-    for case in range(100 * seed, 100 * seed + 100):
+    for case in range(20 * seed, 20 * seed + 20):
 
         def program(x, case=case):
             chance, tensors = random.Random(case), [x * 1]

@@ -25,7 +25,7 @@ from .traces import trace
 
 # Around the model's call: the noise, the start, the present and last step, and four sums.
 _SAMPLER_LATENTS = 9
-# A ControlNet is a copy of up to half the model. It runs whole, and its results stay through the model's pass.
+# A ControlNet is a copy of up to half the model. It runs whole, and its results stay.
 _CONTROL_RESULTS = 0.5
 # The trace has torch's plain kernels, and ComfyUI has fused ones for GPUs that keep fewer tensors.
 _SURE_ON_GPU = 2 / 3
@@ -94,7 +94,9 @@ def describe_sampling(twin: Twin, device: torch.device, work: Sampling) -> PassF
             uncut = working(way, measured(way))
             if not is_asked_for:
                 yield with_control(uncut, uncut)
-        if work.slicing is not Slicing.NEVER:
+        if not work.conds_known and is_asked_for:  # the run will know them, and plans again
+            yield uncut
+        elif work.conds_known and work.slicing is not Slicing.NEVER:
             foreign = work.has_foreign_attention
             for each in sliced_ways(twin, device, uncut, foreign, partial(measured, Way.SPLIT), working):
                 yield replace(with_control(each, uncut), is_asked_for=is_asked_for)

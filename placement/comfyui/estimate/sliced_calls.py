@@ -76,6 +76,8 @@ def _attention(
     names = ("q", "k", "v", "heads", "mask", "attn_precision", "skip_reshape", "skip_output_reshape")
     options = dict(zip(names, args, strict=False)) | kwargs
     tensors = [options.pop(name) for name in ("q", "k", "v")]
+    if not options.get("skip_reshape"):  # the back ends take the heads joined or apart
+        tensors = [each.flatten(2) for each in tensors]
     heads, mask = options.pop("heads"), options.pop("mask", None)
 
     def kernel(q: Any, k: Any, v: Any, heads: int, mask: Any) -> torch.Tensor:

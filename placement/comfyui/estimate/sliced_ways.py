@@ -27,6 +27,8 @@ Around = Callable[[Any, Tracer], AbstractContextManager[Any]]
 _COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 _SPILLED = (Slices(32, True), Slices(32, True, 2), Slices(32, True, 8))
 _WORTH_SLICING = 0.9  # of the peak
+_STOCK = "its model is not from a Stagehand Loader"
+_UNTRACED = "its pass cannot be worked out in advance"
 
 
 def sliced_ways(
@@ -43,7 +45,7 @@ def sliced_ways(
         around = partial(_rehearsed, twin, slices, has_foreign_attention)
         found = measured((slices, has_foreign_attention), around)
         if found is None:
-            return replace(uncut, obstacle="its pass cannot be worked out in advance")
+            return replace(uncut, obstacle=_UNTRACED)
         findings = filled(found.result)
         if "failure" in findings:
             return replace(uncut, obstacle=findings["failure"])
@@ -64,8 +66,8 @@ def sliced_ways(
     def cut(way: WorkingMemory, slices: Slices) -> WorkingMemory:
         return replace(way, piece=slices, slice_tokens=-(-(way.slice_tokens or 0) // slices.count))
 
-    if uncut.estimate is not Estimate.TRACED:
-        yield replace(uncut, obstacle="its pass cannot be worked out in advance")
+    if twin.recipe.is_stock or uncut.estimate is not Estimate.TRACED:
+        yield replace(uncut, obstacle=_STOCK if twin.recipe.is_stock else _UNTRACED)
         return
     finest = way_of(Slices(_COUNTS[-1]))
     if not finest.piece or (finest.obstacle and not _is_less(finest, uncut)):

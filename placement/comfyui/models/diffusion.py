@@ -62,14 +62,14 @@ class _Announcer:
                 patcher.residency, patcher.load_device, lambda: self._describe(guider, shapes)
             ) as current,
         ):
-            outer, self._steps = self._steps, current and Steps(patcher.residency, current)
+            outer, self._steps = self._steps, Steps(patcher.residency, current) if current else None
             try:
                 return executor(noise, *args, **kwargs)
             finally:
                 self._steps = outer
 
     def step(self, executor: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._steps is None or model is not self._model():
+        if self._steps is None or model is None or model is not self._model():
             return executor(model, *args, **kwargs)
         return self._steps.take(model.diffusion_model, lambda: executor(model, *args, **kwargs))
 

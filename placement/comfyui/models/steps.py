@@ -8,6 +8,7 @@ from typing import Any
 
 import comfy.model_management as management
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ...errors import StagehandError
 from ...planning import wording
@@ -81,7 +82,9 @@ class Steps(Caller):
         residency, device = self._residency, self._residency.device
         if slices.in_ram and self._shelf is None:
             self._shelf = CudaShelf(device, residency.lock_pages) if device.type == "cuda" else Shelf(device)
-        evaluator = Evaluator(slices, args[0].device, self, self._shelf if slices.in_ram else None)
+        evaluator = Evaluator(
+            slices, tree_leaves(args[0])[0].device, self, self._shelf if slices.in_ram else None
+        )
         sliced = SlicedPass(evaluator, sliced_layers(residency.layers))
         is_foreign = has_foreign_attention(kwargs.get("transformer_options", {}))
         result = call_in_slices(sliced, is_foreign, model, args, kwargs)

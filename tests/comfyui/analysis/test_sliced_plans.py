@@ -45,9 +45,6 @@ def sampling(graph, size_gb):
 def test_it_fits_with_its_decode(wan, width, height, size_gb):
     found = plan(wan(width, height), machine=card_of(size_gb))
     sample = stage(found, "sample")
-    print(
-        sample["way"], sample["slice_tokens"], sample["parts_mb"], stage(found, "decode"), found["warnings"]
-    )
     assert found["valid"] and set(codes(found["warnings"])) <= {"sliced", "spilled", "banded"}
     assert sample["way"] in ("sliced", "spilled") and stage(found, "decode")["way"] != "tiled"
     assert f"slices of {sample['slice_tokens']:,} tokens" in found["warnings"][0]["message"]
@@ -56,7 +53,6 @@ def test_it_fits_with_its_decode(wan, width, height, size_gb):
 def test_sliced_takes_at_most_40_percent_and_spilled_25(wan):
     ways = list(sampling(wan(1280, 720), 6).footprint.ways)
     least = {way.way: way.peak.tensor_bytes for way in ways}
-    print([(way.way.value, way.piece, way.peak.tensor_bytes >> 20, way.host_bytes >> 20) for way in ways])
     assert least[Way.SLICED] <= 0.4 * least[Way.SPLIT] and least[Way.SPILLED] <= 0.25 * least[Way.SPLIT]
 
 
@@ -71,7 +67,6 @@ def test_slices_never_shrink_as_the_card_grows_and_cost_little_time(wan):
         tokens.append(found.working.slice_tokens or 75_600)
         ways.append(found.working.way)
         ratios = [pass_time(found.traffic, each).seconds / s for each, s in zip(rates, whole_s, strict=True)]
-        print(size_gb, found.working.piece, ratios)
         assert max(ratios) <= (1.2 if found.working.way is Way.SPILLED else 1.1)
     assert tokens == sorted(tokens) and list(dict.fromkeys(ways)) == [Way.SPILLED, Way.SLICED, Way.SPLIT]
 

@@ -122,7 +122,6 @@ def test_the_card_counts_at_most_40_percent_sliced_and_25_spilled(comfy, machine
     for slices, name, most in ((SLICED, "sliced", 0.4), (BY_HEADS, "spilled", 0.25)):
         only(slices)
         found_bytes, found = working_bytes(comfy, card, "always")
-        print(name, found_bytes / whole_bytes, found_bytes, whole_bytes)
         assert way(comfy) == name and found_bytes <= most * whole_bytes
         assert_close(machine, found, whole)
 
@@ -302,3 +301,11 @@ def test_a_unet_with_a_controlnet_is_right_and_the_plan_says_what_runs_whole(com
     (said,) = (each["message"] for each in plan(*graph("always"))["warnings"] if each["code"] == "unsliced")
     assert "after input_blocks." in said and said.endswith("needs all tokens at once.")
     assert decibels(*(comfy.run(*graph(slicing))["samples"] for slicing in ("always", "never"))) >= 90
+
+
+def test_a_stock_loaders_model_is_not_sliced_and_the_plan_says_so(comfy):
+    graph, sampler = sampled(Job("wan", STOCK, staged_nodes=True), "always")
+    found = plan(graph, sampler)
+    (said,) = (each["message"] for each in found["warnings"] if each["code"] == "unsliced")
+    assert "not from a Stagehand Loader" in said and stage(found, "sample")["slice_tokens"] is None
+    assert comfy.digest(graph, sampler) == comfy.reference(*sampled(Job("wan", STOCK), None))
