@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from .boxes import Box, overlap, volume, whole_box, with_range
 from .demand import Demand, demand_of
 from .expression import Expression
-from .leaves import Stored
+from .leaves import InStrips
 
 _MAX_ITEMS = 16  # a longer first axis is no batch
 
@@ -59,7 +59,7 @@ def _strips_volume(demand: Demand) -> int:
     return sum(
         volume(held)
         for rule, part in read
-        if isinstance(rule, Stored)
+        if isinstance(rule, InStrips)
         for held, _ in rule.around(part).strips
     )
 

@@ -8,7 +8,7 @@ import torch
 
 from .boxes import Box, contains, merged, part_of
 from .expression import Expression, Needs, Rule
-from .leaves import Stored
+from .leaves import InStrips
 
 Demand = dict[Expression, dict[Box, Needs]]  # the latest expression first
 
@@ -57,7 +57,7 @@ class Program:
                 inputs = [find(expression.operands[position], needed) for position, needed in needs]
                 numbers.setdefault(expression, []).append(len(self._steps))
                 self._steps.append(
-                    _Step(rule.around(part) if isinstance(rule, Stored) else rule, part, inputs)
+                    _Step(rule.around(part) if isinstance(rule, InStrips) else rule, part, inputs)
                 )
         self._outputs = [find(target, box) for target in targets]
 
@@ -68,7 +68,7 @@ class Program:
     def send_for_strips(self) -> None:
         """Must come before `run`, and may come long before."""
         for rule in self.rules:
-            if isinstance(rule, Stored):
+            if isinstance(rule, InStrips):
                 rule.send_for()
 
     def run(self) -> list[torch.Tensor]:

@@ -13,7 +13,7 @@ from .cutting import choose_cut
 from .demand import Program
 from .expression import Expression, upstream
 from .layer_calls import LayerCall
-from .leaves import Stored, Strip, tensor_of
+from .leaves import InStrips, Strip, tensor_of
 from .part_rules import broadcast
 from .shelf import Shelf
 
@@ -109,7 +109,7 @@ class Evaluator:
             (box, Program(targets, box)) for box in ([boxes[0], boxes[-1]] if skipped else boxes)
         )
         self._hold_layers(program for _, program in programs)
-        results = [Stored() for _ in targets]
+        results = [InStrips() for _ in targets]
         for target, result in zip(targets, results, strict=True):
             target.rule, target.operands = result, ()
         everything = whole_box(targets[0].shape)
@@ -170,7 +170,7 @@ def latest_layer_call(expressions: Iterable[Expression]) -> Expression | None:
 
 def _is_due(root: Expression, live: set[Expression]) -> bool:
     own = list(upstream([root], live))
-    kept_values = sum(each.numel for each in own if isinstance(each.rule, Stored))
+    kept_values = sum(each.numel for each in own if isinstance(each.rule, InStrips))
     layers = sum(isinstance(each.rule, LayerCall) for each in own)
     return 2 * kept_values >= root.numel or layers > _MAX_RECOMPUTED_LAYERS
 

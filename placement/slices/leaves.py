@@ -23,12 +23,12 @@ class Given(Rule):
 
 
 @dataclass(eq=False)
-class Stored(Rule):
+class InStrips(Rule):
     strips: list[tuple[Box, Strip]] = field(default_factory=list)
 
-    def around(self, box: Box) -> "Stored":
+    def around(self, box: Box) -> "InStrips":
         """Only the strips that the box needs, so that the others can go before it is read."""
-        return Stored([each for each in self.strips if overlap(each[0], box) is not None])
+        return InStrips([each for each in self.strips if overlap(each[0], box) is not None])
 
     def send_for(self) -> None:
         for _, strip in self.strips:
@@ -50,7 +50,7 @@ class Stored(Rule):
 
 def stored(tensor: torch.Tensor) -> Expression:
     """A tensor that nothing else will write to."""
-    return Expression(tensor.shape, tensor.dtype, Stored([(whole_box(tensor.shape), tensor)]))
+    return Expression(tensor.shape, tensor.dtype, InStrips([(whole_box(tensor.shape), tensor)]))
 
 
 def tensor_of(expression: Expression) -> torch.Tensor | None:
@@ -58,7 +58,7 @@ def tensor_of(expression: Expression) -> torch.Tensor | None:
     rule = expression.rule
     if isinstance(rule, Given):
         return rule.tensor
-    strips: Sequence[tuple[Box, Strip]] = rule.strips if isinstance(rule, Stored) else ()
+    strips: Sequence[tuple[Box, Strip]] = rule.strips if isinstance(rule, InStrips) else ()
     if len(strips) == 1 and isinstance(strip := strips[0][1], torch.Tensor):
         return strip if strip.shape == expression.shape else None
     return None

@@ -69,9 +69,10 @@ class _Announcer:
                 self._steps = outer
 
     def step(self, executor: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._steps is None or model is None or model is not self._model():
+        own: Any = self._model()
+        if self._steps is None or model is not own:
             return executor(model, *args, **kwargs)
-        return self._steps.take(model.diffusion_model, lambda: executor(model, *args, **kwargs))
+        return self._steps.take(own.diffusion_model, lambda: executor(model, *args, **kwargs))
 
     def memory_required(self, *args: Any, **kwargs: Any) -> Any:
         """Answers ComfyUI, which asks before the run to make room, and at each step to choose the batch."""
