@@ -36,6 +36,9 @@ _PLANS = (
 # About how many files a run opens, and how many modules it calls.
 _POINTS = {"read error": 400, "out of memory": 600, "cancelled": 400}
 _SIGNS = {"read error": ("Injected read error",), "out of memory": ("Injected", "ran out of memory")}
+_LAST_BITS = 0.01  # of a latent's size, in 16 bits
+
+Digest = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,7 @@ def soak(
     # ComfyUI's own loading gives other bits under dynamic VRAM, so there the reference is a resident model.
     reference = Placement("cuda cuda cuda") if "DynamicVRAM support detected" in server.log else None
     expected = {each: _digests(server.run(_graph(each, reference, 0)).history) for each in pictures}
-    if len({each[1] for each in expected.values()}) < len(pictures):
+    if len({each[1]["sha256"] for each in expected.values()}) < len(pictures):
         outcome.faults.append("Two different graphs give one picture, so the check would prove little.")
     with ThreadPoolExecutor(1) as beside:
         for number in range(1, warm_up + prompts + 1):
@@ -121,7 +124,7 @@ def _placement(chance: random.Random) -> Placement:
 
 
 def _run(
-    server: ComfyServer, graph: Any, expected: list[str], kind: str | None, after: int, frees: bool
+    server: ComfyServer, graph: Any, expected: list[Digest], kind: str | None, after: int, frees: bool
 ) -> str:
     """How the prompt ended."""
     server.post("/testbed/fault", {"kind": kind, "after": after})
@@ -141,17 +144,25 @@ def _run(
     assert run is not None
     if not run.ok:
         return "cancelled" if struck == "cancelled" else "WRONG: cancelled unasked"
-    latent, picture = _digests(run.history)
-    if [latent, picture] == expected:
+    found = _digests(run.history)
+    if not all(each["finite"] for each in found):
+        return "WRONG: not finite"
+    if found == expected:
         return "finished"
-    # After running out of memory a decode may go on in pieces, which moves the last bits.
-    is_split = any(each["tiled"] for each in server.get(f"/stagehand/runs/{run.prompt_id}")["stages"])
-    return "finished in pieces" if is_split and struck and latent == expected[0] else "WRONG: another picture"
+    # After running out of memory a stage may go on in another way, which moves the last bits.
+    stages = server.get(f"/stagehand/runs/{run.prompt_id}")["stages"] if struck else []
+    cut = {each["kind"] for each in stages if each["way"] != "whole"}
+    is_right = _is_near(found[0], expected[0]) if "sample" in cut else bool(cut) and found[0] == expected[0]
+    return "finished in pieces" if is_right else "WRONG: another picture"
 
 
-def _digests(history: dict[str, Any]) -> list[str]:
-    found = [history["outputs"][key]["digest"][0] for key in sorted(history["outputs"], key=int)]
-    return [each["sha256"] if each["finite"] else "not finite" for each in found]
+def _is_near(found: Digest, expected: Digest) -> bool:
+    values = expected["some_values"]
+    return math.dist(found["some_values"], values) <= _LAST_BITS * math.hypot(*values)
+
+
+def _digests(history: dict[str, Any]) -> list[Digest]:
+    return [history["outputs"][key]["digest"][0] for key in sorted(history["outputs"], key=int)]
 
 
 def _graph(picture: Picture, placement: Placement | None, number: int) -> Any:

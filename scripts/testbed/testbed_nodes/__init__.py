@@ -170,15 +170,17 @@ class TestbedCardPeak:
 
 
 def digest(value: Any) -> dict[str, Any]:
-    """The sha256 and finiteness of all tensors in `value`, and the shape and dtype of the first."""
+    """The sha256 and finiteness of all tensors in `value`, and the shape, dtype and some values of the first."""
     tensors = [tensor.detach().cpu().contiguous() for tensor in _tensors(value)]
     if not tensors:
         raise ValueError(f"TestbedDigest found no tensor in a {type(value).__name__}.")
     sha256 = hashlib.sha256()
     for tensor in tensors:
         sha256.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    first = tensors[0].reshape(-1)
     return {
         "sha256": sha256.hexdigest(),
+        "some_values": first[:: max(1, len(first) // 64)].float().nan_to_num().tolist(),
         "shape": list(tensors[0].shape),
         "dtype": str(tensors[0].dtype).removeprefix("torch."),
         "finite": all(bool(tensor.isfinite().all()) for tensor in tensors),
