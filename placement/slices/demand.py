@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from .boxes import Box, contains, merged, part_of
-from .expression import Expression, Needs, Rule
+from .boxes import Box, contains, merged, part_of, shape_of
+from .expression import CannotSlice, Expression, Needs, Rule
 from .leaves import InStrips
 
 Demand = dict[Expression, dict[Box, Needs]]  # the latest expression first
@@ -82,6 +82,8 @@ class Program:
 
         for number, (rule, box, inputs) in enumerate(steps):
             live[number] = rule.compute(box, parts(inputs))
+            if live[number].shape != shape_of(box):
+                raise CannotSlice("a layer or kernel gives a slice another shape than the whole would have")
             for source, _ in inputs:
                 if last_uses[source] == number:
                     live.pop(source, None)

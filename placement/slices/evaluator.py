@@ -101,7 +101,7 @@ class Evaluator:
             self._shelf.end_pass()
         for layer in self._held:
             self._caller.let_go(layer)
-        self._held, self._caller = {}, Caller()
+        self._held, self._caller, self._shelf = {}, Caller(), None
 
     def _compute(self, targets: list[Expression], boxes: list[Box], in_one_piece: bool) -> None:
         skipped = boxes[1:-1] if self._caller.is_rehearsal else []

@@ -38,19 +38,19 @@ class _Linear(LayerCall):
     def compute(self, box: Box, parts: list[torch.Tensor]) -> torch.Tensor:
         if len(box[-1]) == self.layer.module.out_features:
             return self.call(parts[0]).to(self.dtype)
-        with _OnlyFeatures(box[-1]):
+        with _OnlyFeatures(parts[0], box[-1]):
             return self.call(parts[0]).to(self.dtype)
 
 
 class _OnlyFeatures(TorchFunctionMode):
     """Spares a fused projection its queries while keys are wanted, and its keys afterwards."""
 
-    def __init__(self, features: range) -> None:
+    def __init__(self, x: torch.Tensor, features: range) -> None:
         super().__init__()
-        self._rows = slice(features.start, features.stop)
+        self._x, self._rows = x, slice(features.start, features.stop)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.nn.functional.linear:
+        if func is torch.nn.functional.linear and args[0] is self._x:
             args = (args[0], *(each if each is None else each[self._rows] for each in args[1:]))
         return func(*args, **(kwargs or {}))
 

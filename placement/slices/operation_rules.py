@@ -37,7 +37,7 @@ _ROTATIONS = {"apply_rope1", "apply_rope_split_half1", "rms_rope1", "rms_rope_sp
 def rule_for(func: Any) -> Build | None:
     """Gives what builds the operation's expression from its arguments and the layout of its result."""
     name = func.overloadpacket.__name__
-    if func._schema.is_mutable or len(func._schema.returns) != 1:
+    if func._schema.is_mutable or [str(each.type) for each in func._schema.returns] != ["Tensor"]:
         return None
     if torch.Tag.nondeterministic_seeded in func.tags:
         return None

@@ -53,6 +53,8 @@ class SlicedPass:
             if not any(map(recorder.owns, tree_leaves((args, kwargs)))):
                 return call(*args, **kwargs)
             evaluator.last_layer = layer.name
+            if torch.is_autocast_enabled(evaluator.device.type):  # it would be over when the slices run
+                return recorder.run_whole("a layer under autocast", call, args, kwargs)
             x = recorder.expression_of(args[0]) if len(args) == 1 and not kwargs else None
             if x is None or (result := layer_call(layer, call, x)) is None:
                 what = "a convolution" if layer.is_stock else "a layer with code of its own"

@@ -178,6 +178,7 @@ MIXING = [
     lambda x: x - x.mean(1, keepdim=True),
     lambda x: x.softmax(1),
     lambda x: x.roll(3, 1),
+    lambda x: x if torch.equal(x, x + 1) else -x,
     lambda x: x / x.abs().max().item(),
     lambda x: x + x @ (x.mT @ x).softmax(-1),
     lambda x: x + x.unflatten(1, (2, 41)).transpose(1, 2).flatten(1, 2).flip(1),
@@ -212,6 +213,31 @@ def test_a_kernel_that_takes_an_address_is_stopped():
         in_slices(Transformer(lambda x: x.data_ptr()), *inputs())
     with pytest.raises(RuntimeError, match="data pointer"):
         in_slices(Transformer(torch._C.TensorBase.data_ptr), *inputs())
+
+
+def test_a_layer_under_autocast_computes_in_the_dtype_that_was_asked_for():
+    class Autocast(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.layer = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+        def forward(self, x):
+            x = self.embed(x)
+            with torch.autocast("cpu", torch.bfloat16):
+                return self.layer(x)
+
+    model, x = Autocast(), noise(1, 40, WIDTH).float()
+    found, obstacles = in_slices(model, x)
+    torch.testing.assert_close(found, whole(model, x))
+    assert obstacles == {"a layer under autocast": "layer"}
+
+
+def test_a_fused_projection_that_cannot_be_narrowed_is_stopped():
+    model = Transformer()
+    layer = model.blocks[1].qkv
+    layer.forward = lambda x: x @ layer.weight.T
+    with pytest.raises(CannotSlice, match="another shape"):
+        in_slices(model, *inputs())
 
 
 def test_the_modules_are_as_they_were_after_an_error():
