@@ -91,7 +91,8 @@ class Evaluator:
                 self.store([cut.shared], in_one_piece=True)
                 continue
             self._let_go_of_finished()
-            with self._caller.phase(len(cut.boxes)):
+            # The model may be under autocast by now, which it was not when these were recorded.
+            with self._caller.phase(len(cut.boxes)), torch.autocast(self.device.type, enabled=False):
                 self._compute(targets, cut.boxes, in_one_piece)
             self._let_go_of_finished()
 

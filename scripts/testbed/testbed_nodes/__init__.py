@@ -170,7 +170,7 @@ class TestbedCardPeak:
 
 
 def digest(value: Any) -> dict[str, Any]:
-    """The sha256 and finiteness of all tensors in `value`, and the shape, dtype and some values of the first."""
+    """The sha256 and finiteness of all tensors in `value`, and the first one's shape, dtype and sample."""
     tensors = [tensor.detach().cpu().contiguous() for tensor in _tensors(value)]
     if not tensors:
         raise ValueError(f"TestbedDigest found no tensor in a {type(value).__name__}.")
