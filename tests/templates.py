@@ -51,5 +51,5 @@ def unnumbered(prompt, kept_ids):
 # Optional inputs, which the editor sends and API graphs may leave out.
 DEFAULTS = {
     "label": "", "negative": "", "tiling": "auto", "device": "auto", "tile_size": 0, "overlap": 64,
-    "temporal_size": 64, "temporal_overlap": 8,
+    "temporal_size": 64, "temporal_overlap": 8, "slicing": "auto",
 }  # fmt: skip

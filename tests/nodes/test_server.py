@@ -57,7 +57,8 @@ def test_free_returns_the_memory_of_a_model_under_stock_nodes(server, settings, 
 def test_a_short_soak(server):
     outcome = soak(server, prompts=16, seed=1, families=("wan",), warm_up=4)
     assert outcome.faults == []
-    assert outcome.ends.keys() >= {"finished", "cancelled", "read error", "out of memory"}
+    assert outcome.ends.keys() >= {"finished", "cancelled", "read error"}
+    assert outcome.ends.keys() & {"out of memory", "finished in pieces"}
 
 
 def test_the_editor_gets_every_node_and_the_model_list(server):

@@ -65,7 +65,7 @@ def test_a_shortage_of_ram_does_not_hide_one_on_the_card():
     whole = WorkingMemory(peak=Peak(GIB, GIB), host_bytes=40 * GIB)
     split = WorkingMemory(way=Way.SPLIT, peak=Peak(GIB // 2, GIB // 2), host_bytes=40 * GIB)
     rooms = dict.fromkeys((CARD, CPU), Budget(GIB, GIB, GIB, GIB))
-    assert plan_stage([], CARD, rooms, [whole, split]).working is split
+    assert plan_stage([], CARD, rooms, [whole, split]).working == split
 
 
 def draw_working(rng, way, most_mib):
