@@ -21,7 +21,7 @@ async def run(options: argparse.Namespace) -> int:
     described = options.machine and (read_machine(options.machine) or {})
     async with connect(options.server) as client:
         request = {"prompt": await saved.api_graph(client), "machine": described}
-        answer = await client.ask("/stagehand/analyze", request)
+        answer = await client.analyze(request)
         if options.json:
             say_json(answer)
         else:

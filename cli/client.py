@@ -12,6 +12,7 @@ from ..placement.errors import StagehandError
 
 # A first analysis of large models takes a while, and waits its turn.
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=15, sock_read=300)
+_MAX_ANALYSES = 6
 
 
 class Client:
@@ -27,6 +28,14 @@ class Client:
             raise StagehandError(answer["error"])
         advice = "Check that --server is a ComfyUI, and that its log shows Stagehand loaded."
         raise StagehandError(f"{self.url} answered {route} with status {status} and no JSON. {advice}")
+
+    async def analyze(self, body: dict[str, Any]) -> Any:
+        """An analysis that runs out of time keeps its traces, so asking again takes it further."""
+        for _ in range(_MAX_ANALYSES):
+            answer = await self.ask("/stagehand/analyze", body)
+            if all(each["code"] != "out_of_time" for each in answer["placement_plan"]["warnings"]):
+                break
+        return answer
 
     async def request(self, route: str, body: Any = None) -> tuple[int, Any]:
         """The status, and the JSON if there is any."""

@@ -6,9 +6,12 @@ import sys
 from typing import Any, TextIO
 
 from ..placement.tables import table
-from ..placement.units import MIB, size_text
+from ..placement.units import MIB, size_text, time_text
 
 JsonObject = dict[str, Any]
+
+_BOUNDS = {"compute": "computing", "bus": "copying weights to the card", "disk": "reading files"}
+_RATES = {"measured": "by this machine's earlier runs", "published": "by the card's published figures"}
 
 
 def say(text: str, stream: TextIO | None = None, end: str = "\n") -> None:
@@ -51,28 +54,37 @@ def plan_text(plan: JsonObject, machine: JsonObject) -> str:
         components.append(
             (each["id"], each["title"], _size(each["weights_mb"]), offload, onload, preparing, computation)
         )
-    stages = [("node", "stage", "device", "peak", "of", "")]
+    stages = [("node", "stage", "verdict", "time", "device", "peak", "of", "")]
     for each in plan["stages"]:
         notes = [each["way"]] * (each["way"] != "whole") + ["size unknown"] * (each["estimate"] == "unknown")
         notes += [f"streams {_size(each['streamed_mb'])}"] * (each["streamed_mb"] > 0)
-        node, kind, note = each["node_id"], each["kind"], ", ".join(notes)
+        time = "-" if each["seconds"] is None else time_text(each["seconds"])
+        start, note = (each["node_id"], each["kind"], each["verdict"], time), ", ".join(notes)
         for device, peak in each["peak_mb"].items():
             budget = _size(each["parts_mb"][device]["budget"])
-            stages.append((node, kind, names.get(device, device), _size(peak), budget, note))
-            node = kind = note = ""
+            stages.append((*start, names.get(device, device), _size(peak), budget, note))
+            start, note = ("", "", "", ""), ""
     tables = [
-        table(rows, aligns) for rows, aligns in ((components, "<<><<<<"), (stages, "<<<>><")) if rows[1:]
+        table(rows, aligns) for rows, aligns in ((components, "<<><<<<"), (stages, "<<<><>><")) if rows[1:]
     ]
-    return "\n\n".join([*tables, findings_text(plan)])
+    return "\n\n".join([verdict_text(plan), *tables, findings_text(plan)])
+
+
+def verdict_text(plan: JsonObject) -> str:
+    if plan["seconds"] is None:
+        return str(plan["verdict"])
+    time = f"about {time_text(plan['seconds'])} {_RATES[plan['rates']]}"
+    return f"{plan['verdict']}: {time}, mostly {_BOUNDS[plan['bound']]}"
 
 
 def findings_text(plan: JsonObject) -> str:
-    """The blockers come last, where a terminal leaves them in view."""
+    """The blockers and the advice come last, where a terminal leaves them in view."""
     lines = []
     for kind in ("warning", "blocker"):
         for each in plan[f"{kind}s"]:
             place = "" if each["node_id"] is None else f" at node {each['node_id']}"
             lines.append(f"{kind} ({each['code']}){place}: {each['message']}")
+    lines += [f"advice: {each['message']}" for each in plan["advice"]]
     return "\n".join([*lines, plan["status"]])
 
 

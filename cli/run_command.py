@@ -8,12 +8,12 @@ from typing import Any
 
 import aiohttp
 
-from ..placement.errors import StagehandError
+from ..placement.errors import MEMORY_CODES, StagehandError
 from ..placement.tables import report_table
 from . import options as shared
 from .client import Client, connect
 from .inputs import read_workflow
-from .output import JsonObject, device_names, findings_text, say, say_json
+from .output import JsonObject, device_names, findings_text, say, say_json, verdict_text
 
 _QUIET_SECONDS = 2  # after which the queue is asked whether the run is still there
 
@@ -22,13 +22,16 @@ def add_to(commands: Any) -> None:
     parser = shared.add_command(commands, "run", "run a workflow, and report each stage's memory", run)
     shared.add_workflow(parser)
     shared.add_server(parser)
+    parser.add_argument("--force", action="store_true", help="run even if it is refused for memory")
 
 
 async def run(options: argparse.Namespace) -> int:
     saved = read_workflow(options.workflow)
     async with connect(options.server) as client:
         prompt = await saved.api_graph(client)
-        result = await _refusal(client, prompt) or await _run(client, prompt, saved.workflow)
+        result = await _refusal(client, prompt, options.force) or await _run(
+            client, prompt, saved.workflow, options.force
+        )
         if options.json:
             say_json(result)
         else:
@@ -36,20 +39,24 @@ async def run(options: argparse.Namespace) -> int:
     return 0 if result["status"] == "success" else 1
 
 
-async def _refusal(client: Client, prompt: JsonObject) -> JsonObject | None:
+async def _refusal(client: Client, prompt: JsonObject, force: bool) -> JsonObject | None:
     """Asked first, because ComfyUI would still run the outputs that have no Stagehand node."""
     if not any(entry["class_type"].startswith("Stagehand") for entry in prompt.values()):
         return None
-    status, answer = await client.request("/stagehand/analyze", {"prompt": prompt})
-    if status != 200 or answer["placement_plan"]["valid"]:
+    status, answer = await client.request("/stagehand/analyze", {"prompt": prompt, "advice": False})
+    if status != 200 or all(
+        force and each["code"] in MEMORY_CODES for each in answer["placement_plan"]["blockers"]
+    ):
         return None
+    answer = await client.analyze({"prompt": prompt})
     return {"status": "refused", "placement_plan": answer["placement_plan"]}
 
 
-async def _run(client: Client, prompt: JsonObject, workflow: JsonObject | None) -> JsonObject:
+async def _run(client: Client, prompt: JsonObject, workflow: JsonObject | None, force: bool) -> JsonObject:
     client_id = uuid.uuid4().hex
     # With the workflow in them, saved pictures open in the editor as they were laid out.
-    extra = {"extra_pnginfo": {"workflow": workflow}} if workflow else {}
+    extra: JsonObject = {"extra_pnginfo": {"workflow": workflow}} if workflow else {}
+    extra |= {"stagehand": {"force": True}} if force else {}
     async with client.session.ws_connect(f"{client.url}/ws?clientId={client_id}", max_msg_size=0) as events:
         _, queued = await client.request(
             "/prompt", {"prompt": prompt, "client_id": client_id, "extra_data": extra}
@@ -140,7 +147,7 @@ def _queue_errors(answer: JsonObject) -> list[str]:
 
 def _readable(result: JsonObject, machine: JsonObject) -> str:
     if "placement_plan" in result:
-        return findings_text(result["placement_plan"])
+        return "\n".join([verdict_text(result["placement_plan"]), findings_text(result["placement_plan"])])
     lines = [report_table(result["stages"], device_names(machine)), ""] if result.get("stages") else []
     for output in result.get("outputs", {}).values():
         files = (each for value in output.values() if isinstance(value, list) for each in value)

@@ -152,7 +152,7 @@ class MergeNode(io.ComfyNode):
 
     @classmethod
     def execute(cls, **inputs: tuple[ModelConfig, ...] | None) -> io.NodeOutput:
-        merged = tuple(config for name in _MERGE_INPUTS for config in inputs.get(name) or ())
+        merged = tuple(dict.fromkeys(config for name in _MERGE_INPUTS for config in inputs.get(name) or ()))
         if not merged:
             raise StagehandError("Merge ModelConfigs has nothing to merge. Connect at least one ModelConfig.")
         return io.NodeOutput(merged)

@@ -9,7 +9,8 @@ from typing import Any
 
 from aiohttp import web
 
-from ..placement.comfyui.analysis.analyzer import analyze, in_background
+from ..placement.comfyui.analysis.advice import advised
+from ..placement.comfyui.analysis.analyzer import analyze
 from ..placement.comfyui.analysis.install import this_install
 from ..placement.comfyui.memory import survey
 from ..placement.comfyui.session.state import KEPT_REPORTS, SESSION
@@ -56,13 +57,19 @@ async def _answer(request: web.Request, work: Callable[[bytes], dict[str, Any]],
     async for chunk in request.content.iter_any():
         if len(body) <= MAX_BODY_BYTES:
             body += chunk
+
+    def has_left() -> bool:
+        transport = request.transport
+        return transport is None or transport.is_closing()
+
     try:
-        return web.json_response(text=await in_background(lambda: json.dumps(work(bytes(body)))))
+        text = await SESSION.analyzer.for_client(lambda: json.dumps(work(bytes(body))), has_left)
+        return web.json_response(text=text or "null")
     except StagehandError as error:
         return _error(400, str(error))
     except Exception as error:
         log.warning("Stagehand: %s failed.", request.path, exc_info=True)
-        return _error(400, excuse.format(f"{error!r:.200}"))
+        return _error(500, excuse.format(f"{error!r:.200}"))
 
 
 def _parsed(body: bytes, *graph_keys: str) -> dict[str, Any]:
@@ -79,8 +86,10 @@ def _parsed(body: bytes, *graph_keys: str) -> dict[str, Any]:
 
 def _analysis(body: bytes) -> dict[str, Any]:
     request = _parsed(body, "prompt")
-    machine = request.get("machine")
-    return analyze(request["prompt"], None if machine is None else machine_json.from_json(machine)).to_json()
+    graph, described = request["prompt"], request.get("machine")
+    machine = None if described is None else machine_json.from_json(described)
+    analysis = analyze(graph, machine)
+    return (analysis if request.get("advice") is False else advised(graph, machine, analysis)).to_json()
 
 
 def _conversion(body: bytes) -> dict[str, Any]:

@@ -24,6 +24,10 @@ class Finding:
     node_id: str | None = None
 
 
+# The blockers that a user may override.
+MEMORY_CODES = ("vram", "host_ram")
+
+
 def status_of(blockers: Sequence[Finding]) -> str:
     if not blockers:
         return "ready"

@@ -71,7 +71,7 @@ class Output(Call):
 
 
 class Switch:
-    """As other packs write it. Older ComfyUI has none of its own."""
+    """As KJNodes writes it. Older ComfyUI has none of its own."""
 
     FUNCTION = "choose"
     RETURN_TYPES = Call.RETURN_TYPES
@@ -148,7 +148,7 @@ class Comfy:
         self._session = sys.modules[f"{PACK}.placement.comfyui.session.state"].SESSION
         self.attributes_after_import = attributes()
         nodes.NODE_CLASS_MAPPINGS.update(
-            testbed_nodes.NODE_CLASS_MAPPINGS, TestCall=Call, TestOutput=Output, TestSwitch=Switch
+            testbed_nodes.NODE_CLASS_MAPPINGS, TestCall=Call, TestOutput=Output, LazySwitchKJ=Switch
         )
         gc.freeze()
         cache_args = {"lru": 0, "ram": 0, "ram_inactive": 0}
@@ -172,17 +172,19 @@ class Comfy:
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
-    def run(self, graph, *wanted):
-        """Queues the graph, and returns the values of the wanted outputs."""
+    def run(self, graph, *wanted, force=False, partly=False):
+        """Queues the graph, and returns the values of the wanted outputs. With `partly`, others may fail."""
         graph, values = copy.deepcopy(graph), {}
         for index, link in enumerate(wanted):
             call(graph, link, lambda value, index=index: values.update({index: value}), "TestOutput")
         self.prompt_id = prompt_id = str(uuid.uuid4())
-        self._server.trigger_on_prompt({"prompt": graph.prompt})
+        self._server.trigger_on_prompt(
+            {"prompt": graph.prompt, "extra_data": {"stagehand": {"force": force}}}
+        )
         valid, error, outputs, node_errors = self.wait_for(
             execution.validate_prompt(prompt_id, graph.prompt, None)
         )
-        if not valid or node_errors:
+        if not valid or (node_errors and not partly):
             raise Refused(error, node_errors)
         queue = self._server.prompt_queue
         queue.put((0, prompt_id, graph.prompt, {}, outputs, {}))
@@ -229,6 +231,9 @@ class Comfy:
         Call.functions.clear()
         # Twins and traces stay, since making them again would double the suite's time.
         self._session.caches._caches.pop(sys.modules[f"{PACK}.placement.comfyui.analysis.reuse"].KNOWN, None)
+        self._session.rates = type(self._session.rates)(folder_paths.get_user_directory)
+        self._session.rates.path.unlink(missing_ok=True)
+        self._session.seen_outputs = type(self._session.seen_outputs)()
         self._forget_models()
         sys.modules[f"{PACK}.placement.devices.host"].PROCESS.idle_bytes = None
         for path in (self.base_dir / "models").rglob("*"):

@@ -1,5 +1,6 @@
 // An invalid plan, shown on the canvas whether or not the panel is open.
 import { app } from '../../scripts/app.js'
+import { canRunAnyway, runAnyway } from './actions.js'
 import { foreignCards } from './cards.js'
 import { button, element } from './dom.js'
 import { goTo, isOurs, nodeAt } from './graph.js'
@@ -30,6 +31,7 @@ export function showAlerts(openPanel) {
       element('span', {}, message, others.length && ` (${others.length} more)`),
       ...[
         node_id != null && button('Go to node', () => goTo(node_id)),
+        canRunAnyway(state.plan) && button('Run anyway', runAnyway),
         !state.isPanelOpen && button(foreignCards().size ? 'Remap cards' : 'Show plan', openPanel),
         button('×', dismiss, { ariaLabel: 'Close' })
       ].filter(Boolean)

@@ -29,6 +29,11 @@ export function sizeText(mb) {
   return mb >= 1024 ? `${(mb / 1024).toFixed(1)} GiB` : `${Math.round(mb)} MiB`
 }
 
+export function timeText(seconds) {
+  if (seconds < 100) return `${Math.max(1, Math.round(seconds))} s`
+  return seconds < 6000 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`
+}
+
 export function count(number, noun) {
   return `${number} ${noun}${number === 1 ? '' : 's'}`
 }

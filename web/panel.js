@@ -1,7 +1,8 @@
 // The sidebar panel. Each section is drawn again when the part of the state that it shows changes.
+import { applyAdvice, canRunAnyway, runAnyway } from './actions.js'
 import { cardLabel, foreignCards, localCards, remap } from './cards.js'
 import { convertWorkflow } from './convert.js'
-import { button, count, element, select, sizeText } from './dom.js'
+import { button, count, element, select, sizeText, timeText } from './dom.js'
 import { goTo, nodeAt } from './graph.js'
 import { planSoon, readMachine, sameRun, state, subscribe, update, usesStagehand } from './state.js'
 import { colour, componentName, deviceName, timeline } from './timeline.js'
@@ -12,17 +13,22 @@ const STATUS = {
   planning: 'Planning…',
   none: 'No plan',
   empty: 'Nothing to plan',
-  ready: 'Fits',
-  tight: 'May not fit',
-  unknown: 'Some sizes are unknown',
+  fits: 'Fits',
+  tight: 'Just fits',
+  unknown: 'Not known to fit',
+  unlikely: 'Unlikely to fit',
   blocked: 'Cannot run',
   'restart-required': 'Needs a restart'
 }
 
+const BOUNDS = { compute: 'computing', bus: 'copying weights to the card', disk: 'reading files' }
+const RATES = { measured: "by this machine's earlier runs", published: "by the card's published figures" }
+
 const SECTIONS = [
+  [['plan', 'error', 'isPlanning', 'isWaiting'], verdict],
+  [['plan', 'isAdvising'], advice],
   [['machine'], memory],
   [['whatIf', 'isPanelOpen'], whatIf],
-  [['plan', 'error', 'isPlanning', 'isWaiting'], verdict],
   [['plan'], remapping],
   [['plan'], findings],
   [['plan', 'run'], stages],
@@ -125,13 +131,12 @@ function whatIf() {
 function statusOf(plan) {
   if (state.isPlanning) return 'planning'
   if (!plan?.valid) return plan?.status ?? 'none'
-  if (plan.warnings.some((each) => each.code === 'tight')) return 'tight'
-  if (plan.stages.some((each) => each.estimate === 'unknown')) return 'unknown'
-  return plan.stages.length ? 'ready' : 'empty'
+  return plan.stages.length || plan.verdict !== 'fits' ? plan.verdict : 'empty'
 }
 
 function verdict() {
-  const status = statusOf(shown().plan)
+  const { plan } = shown()
+  const status = statusOf(plan)
   const isImagined = state.imagined && !state.isPlanning
   const text = STATUS[status] + (isImagined ? ` on ${state.imagined.machine.gpus[0]?.name ?? 'the CPU'}` : '')
   return [
@@ -141,9 +146,24 @@ function verdict() {
       element('strong', {}, text),
       button('Plan again', () => planSoon({ again: true, byRequest: true }))
     ),
+    plan?.seconds != null &&
+      note(`About ${timeText(plan.seconds)} ${RATES[plan.rates]}, mostly ${BOUNDS[plan.bound]}.`),
+    !state.imagined && canRunAnyway(plan) && button('Run anyway', runAnyway),
     state.error && note(state.error),
     state.isWaiting && note('A node here uploads a file whenever the graph is read, so plans wait for you.')
   ]
+}
+
+function advice() {
+  if (state.isAdvising) return note('Looking for what to change…')
+  const entry = ({ message, changes }) =>
+    element(
+      'div',
+      { className: 'stagehand-tip' },
+      element('span', {}, message),
+      button('Apply', () => applyAdvice(changes))
+    )
+  return shown().plan?.advice.map(entry) ?? []
 }
 
 function remapping() {

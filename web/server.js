@@ -1,16 +1,22 @@
 import { api } from '../../scripts/api.js'
 
-async function call(route, body) {
+async function call(route, body, signal) {
   const post = { method: 'POST', headers: { 'Content-Type': 'application/json' }, body: JSON.stringify(body) }
-  const response = await api.fetchApi(route, body && post)
+  const response = await api.fetchApi(route, body && { ...post, signal })
   const answer = await response.json().catch(() => null)
   if (response.ok && answer) return answer
-  throw new Error(answer?.error ?? `ComfyUI answered ${route} with ${response.status}.`)
+  const refusals = Object.values(answer?.node_errors ?? {}).flatMap((node) => node.errors)
+  const message = refusals[0]?.details ?? answer?.error?.message ?? answer?.error
+  throw new Error(message ?? `ComfyUI answered ${route} with ${response.status}.`)
 }
 
 export const server = {
   machine: () => call('/stagehand/devices'),
-  plan: async (prompt, machine) => (await call('/stagehand/analyze', { prompt, machine })).placement_plan,
+  plan: async (request, signal) => (await call('/stagehand/analyze', request, signal)).placement_plan,
+  force: (prompt, workflow) => {
+    const extra_data = { extra_pnginfo: { workflow }, stagehand: { force: true } }
+    return call('/prompt', { prompt, client_id: api.clientId, extra_data })
+  },
   convert: (workflow) => call('/stagehand/convert', { workflow }),
   report: (id) => call(`/stagehand/runs/${encodeURIComponent(id)}`),
   promptOf: async (id) => (await call(`/history/${encodeURIComponent(id)}`))[id]?.prompt[2]

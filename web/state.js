@@ -4,6 +4,7 @@ import { server } from './server.js'
 import { describedMachine } from './what_if.js'
 
 const SETTLE_MS = 300
+const MAX_ROUNDS = 8
 
 export const state = {
   machine: null,
@@ -15,6 +16,7 @@ export const state = {
   skipped: [], // what the last conversion left
   error: null,
   isPlanning: false,
+  isAdvising: false,
   isWaiting: false, // for the user to ask for a plan
   isPanelOpen: false
 }
@@ -22,6 +24,7 @@ export const state = {
 const listeners = []
 let timer = null
 let wanted = null
+let underWay = null // the prompt that is being planned, and what abandons that
 
 export function subscribe(listener) {
   listeners.push(listener)
@@ -46,19 +49,35 @@ export function planSoon(options) {
   timer = setTimeout(planWhileWanted, SETTLE_MS)
 }
 
-/** One request at a time: the server analyzes in turn, and Run waits in the same line. */
+/** One request at a time, since the server analyzes in turn. One for an outdated graph is abandoned. */
 async function planWhileWanted() {
-  if (state.isPlanning) return
+  if (state.isPlanning || state.isAdvising) return abandonIfOutdated()
   while (wanted) {
     const options = wanted
     wanted = null
     try {
       await plan(options)
     } catch (error) {
-      update({ prompt: null, plan: null, imagined: null, error: error.message, isPlanning: !!wanted })
+      if (error.name === 'AbortError') wanted = { ...options, ...wanted, again: true }
+      else update({ prompt: null, plan: null, imagined: null, error: error.message, isPlanning: !!wanted })
     }
   }
-  update({ isPlanning: false })
+  underWay = null
+  update({ isPlanning: false, isAdvising: false })
+}
+
+async function abandonIfOutdated() {
+  const old = underWay
+  if (!old || !wanted) return
+  if (wanted.again || uploadsWhenRead() || !sameRun(await currentPrompt(), old.prompt)) old.controller.abort()
+}
+
+/** An analysis that runs out of time keeps its traces, so asking again takes it further. */
+async function finishedPlan(request) {
+  for (let round = 1; ; round++) {
+    const plan = await server.plan(request, underWay.controller.signal)
+    if (round === MAX_ROUNDS || !plan.warnings.some((each) => each.code === 'out_of_time')) return plan
+  }
 }
 
 async function plan({ again, byRequest }) {
@@ -69,13 +88,21 @@ async function plan({ again, byRequest }) {
   }
   const prompt = await currentPrompt()
   if (!again && sameRun(prompt, state.prompt)) return
-  update({ isWaiting })
+  update({ isWaiting, isAdvising: false })
   await readMachine()
   const machine = state.whatIf && describedMachine(state.whatIf, state.machine)
-  const live = await server.plan(prompt)
-  const imagined = machine && { machine, plan: await server.plan(prompt, machine) }
-  if (!wanted) update({ prompt, plan: live, imagined, error: null })
-  else wanted = { again, byRequest, ...wanted }
+  underWay = { prompt, controller: new AbortController() }
+  const live = await finishedPlan({ prompt, advice: false })
+  const imagined = machine && { machine, plan: await finishedPlan({ prompt, machine, advice: false }) }
+  if (wanted) return (wanted = { again, byRequest, ...wanted })
+  // Advice takes a plan for each try, so the verdict does not wait for it. Only the panel shows it.
+  const shown = imagined?.plan ?? live
+  const isSlowed = shown.stages.some((stage) => stage.streamed_mb && stage.bound && stage.bound !== 'compute')
+  const isAdvising = state.isPanelOpen && (shown.verdict !== 'fits' || isSlowed)
+  update({ prompt, plan: live, imagined, error: null, isPlanning: false, isAdvising })
+  if (!isAdvising) return
+  shown.advice = (await finishedPlan({ prompt, machine })).advice
+  update({ isAdvising: false })
 }
 
 /** A webcam, painter or 3D node uploads its picture each time that the graph is turned into a prompt. */

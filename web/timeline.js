@@ -1,6 +1,6 @@
 // For each device, a stacked bar for each stage, against what that device can give.
 import { cardLabel } from './cards.js'
-import { element, sizeText } from './dom.js'
+import { element, sizeText, timeText } from './dom.js'
 import { goTo } from './graph.js'
 
 const COLOURS = ['#4c8fd6', '#e0893a', '#3fa873', '#b274c9', '#c9ab2f', '#3fb0b8', '#d66c8f', '#8a7fe0']
@@ -57,6 +57,7 @@ function row(plan, stage, device, scale, taken) {
   const isComputing = own?.device === device
   const isOneOfSeveral = plan.stages.some((other) => other !== stage && other.kind === stage.kind)
   const notes = [
+    isComputing && stage.seconds != null && `about ${timeText(stage.seconds)}`,
     isComputing && WAYS[stage.way],
     isComputing && stage.streamed_mb > 0 && `streams ${sizeText(stage.streamed_mb)}`,
     stage.estimate === 'unknown' && 'size unknown',

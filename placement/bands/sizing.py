@@ -17,6 +17,11 @@ class BandMemory:
     waiting_bytes: int  # the most that waits
     together: Peak  # with both on one device
 
+    def towards(self, other: "BandMemory", share: float) -> "BandMemory":
+        waiting_bytes = int(self.waiting_bytes + share * (other.waiting_bytes - self.waiting_bytes))
+        band, together = self.band.towards(other.band, share), self.together.towards(other.together, share)
+        return BandMemory(band, waiting_bytes, together)
+
 
 def need(schedule: Schedule, rows: int, kernels: Kernels) -> BandMemory:
     band, together, most_waiting = Peak(), Peak(), 0

@@ -10,6 +10,7 @@ import comfy.model_management as management
 import comfy.sample
 import comfy.sd
 import comfy.utils
+import execution
 import nodes
 import torch
 from comfy_api.latest import _io
@@ -21,6 +22,21 @@ from ..weights.file import WeightFile
 VAE_HAS_CLONE = hasattr(comfy.sd.VAE, "clone")  # after 0.33
 
 _OUT_OF_MEMORY = re.compile("out of (device )?memory|can't allocate memory|not enough memory", re.IGNORECASE)
+# Frames and pixels for each latent one, which latent formats did not say at first.
+_LATENT_RATIOS = {
+    "SC_Prior": (1, 42),
+    "SC_B": (1, 4),
+    "Flux2": (1, 16),
+    "Mochi": (6, 8),
+    "LTXV": (8, 32),
+    "HunyuanVideo": (4, 8),
+    "Cosmos1CV8x8x8": (8, 8),
+    "Wan21": (4, 8),
+    "Wan22": (4, 16),
+    "HunyuanImage21": (1, 32),
+    "HunyuanVideo15": (4, 16),
+    "ChromaRadiance": (1, 1),
+}
 
 
 def without_dynamic_vram(loader: Callable[..., Any]) -> dict[str, bool]:
@@ -48,6 +64,32 @@ def make_room_for_pins(size_bytes: int) -> None:
     """Has dynamic VRAM's idle models unlock pages until that much more can be locked."""
     if hasattr(management, "ensure_pin_registerable"):
         management.ensure_pin_registerable(size_bytes, evict_active=False)
+
+
+def drop_cast_buffers() -> None:
+    """Frees what stock models have left on a card. Only under dynamic VRAM does ComfyUI do that itself."""
+    is_dynamic = getattr(getattr(comfy, "memory_management", None), "aimdo_enabled", False)
+    if getattr(management, "STREAM_CAST_BUFFERS", None) and not is_dynamic:
+        management.reset_cast_buffers()
+
+
+def latent_ratios(latent_format: Any) -> tuple[int, int]:
+    in_time, in_space = _LATENT_RATIOS.get(type(latent_format).__name__, (1, 8))
+    in_time = getattr(latent_format, "temporal_downscale_ratio", in_time)
+    return in_time, getattr(latent_format, "spacial_downscale_ratio", in_space)
+
+
+def cached_outputs(node_id: str) -> Any:
+    """What a node of the executing prompt has given, as a list for each output, or None.
+
+    ComfyUI shows a node pack its cache nowhere but on the stack of the call that runs a node.
+    """
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not execution.execute.__code__:
+        frame = frame.f_back
+    cache = getattr(frame and frame.f_locals.get("caches"), "outputs", None)
+    entry = cache and (cache.get_local if hasattr(cache, "get_local") else cache.get)(node_id)
+    return getattr(entry, "outputs", entry)
 
 
 def runs_on_cpu(patcher: Any) -> bool:

@@ -80,9 +80,15 @@ def _plan(skeleton: Skeleton, policy: Policy, machine: Machine) -> DeviceMap:
     except StagehandError as error:
         raise error.prefixed("Policy: ") from None
     if resolved.primary == CPU:
-        check_cpu_consent(policy, machine, "There is no GPU to use, which leaves the CPU")
+        check_cpu_consent(policy, "There is no GPU to use, which leaves the CPU")
     elif policy.allow_cpu:
-        check_cpu_consent(policy, machine, "allow_cpu lets the model spill to the CPU")
+        check_cpu_consent(policy, "allow_cpu lets the model spill to the CPU")
+    if policy.allow_cpu and policy.cpu_bytes > machine.host.usable_bytes:
+        raise StagehandError(
+            f"cpu_memory_mb is {size_text(policy.cpu_bytes)}, but {size_text(machine.host.usable_bytes)} of "
+            "RAM can be had. Lower it, or free memory.",
+            "host_ram",
+        )
     if skeleton.quantization == "gptq" and policy.mode is not Mode.SINGLE:
         raise StagehandError(
             f"A GPTQ model is not spread over cards, as mode {policy.mode.value} may do: its kernels take "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 import torch
@@ -68,12 +68,23 @@ def usable_bytes(machine: Machine, device: torch.device) -> int:
     return free + reclaimable - (0 if device == machine.main or reclaimable else CONTEXT_BYTES)
 
 
+def idle(machine: Machine) -> Machine:
+    """The machine without what other programs hold just now."""
+    cards = (
+        replace(card, free_bytes=None, foreign_pids=()) if card.total_bytes else card
+        for card in machine.cards
+    )
+    host = replace(machine.host, available_bytes=machine.host.size_bytes)
+    return replace(machine, cards=tuple(cards), host=host)
+
+
 class Bound(Enum):
     """What sets a budget's capacity."""
 
     DEVICE = "device"
     LIMIT = "limit"
     POLICY = "policy"
+    SIZE = "size"  # of the device, with nothing else on it
 
 
 @dataclass(frozen=True)

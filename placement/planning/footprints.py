@@ -92,6 +92,9 @@ class WorkingMemory:
     spills: Sequence[Spill] = ()
     obstacle: str = ""  # to slicing, as a clause: "a convolution needs all tokens at once"
     is_asked_for: bool = False  # by the workflow, whether or not memory is short
+    operations: float = 0  # of one step; 0 if that is not known
+    passes: float = 1  # through the layers, in one step
+    is_late: bool = False  # the analysis had no time for a trace
 
     @property
     def is_forced(self) -> bool:
@@ -128,9 +131,11 @@ class StageFootprint:
     layers: tuple[LayerFootprint, ...] = ()  # of the managed one
     loras: tuple[str, ...] = ()
     staged: bool = False
-    certain: bool = True  # False on a branch that a switch may not select
+    certain: bool = True  # False on a branch that a switch may not select, or with sizes from an earlier run
     advice: str = ""  # how to get by with less working memory
     earlier_bytes: int = 0  # results that other nodes have made since the last stage
+    dtype: str = ""  # that it computes in
+    steps: float | None = 1  # for a sampler, its calls of the model with all conditions; None if not known
 
 
 @dataclass(frozen=True)
@@ -147,3 +152,4 @@ class Workload:
     limit: Limit = field(default_factory=Limit)
     blockers: tuple[Finding, ...] = ()
     warnings: tuple[Finding, ...] = ()
+    is_complete: bool = True  # False if a node loads a model that is not counted

@@ -12,6 +12,8 @@ from ..errors import Finding, status_of
 from ..units import mb
 from .cost import Traffic
 from .footprints import ComponentFootprint, StageFootprint, TierDevice, Way, WorkingMemory
+from .timing import Duration, total_of
+from .verdict import Verdict, worst
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class PlannedStage:
     streamed_bytes: int
     evictions: tuple[Eviction, ...]
     traffic: Traffic
+    verdict: Verdict
+    duration: Duration | None
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,19 @@ class PlannedComponent:
 
 
 @dataclass(frozen=True)
+class Change:
+    node_id: str
+    input: str
+    value: Any
+
+
+@dataclass(frozen=True)
+class Advice:
+    message: str
+    changes: tuple[Change, ...]
+
+
+@dataclass(frozen=True)
 class Plan:
     machine: Machine
     limit: Limit
@@ -61,6 +78,8 @@ class Plan:
     stages: tuple[PlannedStage, ...]
     blockers: tuple[Finding, ...]
     warnings: tuple[Finding, ...]
+    is_complete: bool = True  # as the workload's
+    advice: tuple[Advice, ...] = ()
 
     @property
     def valid(self) -> bool:
@@ -70,10 +89,24 @@ class Plan:
     def status(self) -> str:
         return status_of(self.blockers)
 
+    @property
+    def verdict(self) -> Verdict:
+        whole = Verdict.BLOCKED if self.blockers else Verdict.FITS if self.is_complete else Verdict.UNKNOWN
+        return worst([whole, *(stage.verdict for stage in self.stages)])
+
+    @property
+    def duration(self) -> Duration | None:
+        return total_of(stage.duration for stage in self.stages) if self.valid and self.is_complete else None
+
     def to_json(self) -> dict[str, Any]:
         roles = {role.value for role in Role}
         models = [each.footprint for each in self.components if each.footprint.role in roles]
         return {
+            "verdict": self.verdict.value,
+            **_time_json(self.duration),
+            "advice": [
+                {"message": each.message, "changes": list(map(asdict, each.changes))} for each in self.advice
+            ],
             "valid": self.valid,
             "status": self.status,
             "blockers": [asdict(each) for each in self.blockers],
@@ -108,6 +141,8 @@ class Plan:
             "node_id": footprint.node_id,
             "kind": footprint.kind,
             "title": footprint.title,
+            "verdict": stage.verdict.value,
+            **_time_json(stage.duration),
             "components": [*footprint.components, *footprint.loras],
             "peak_mb": {self._id(device): mb(usage.peak_bytes) for device, usage in stage.usage.items()},
             "parts_mb": {
@@ -131,3 +166,13 @@ class Plan:
                 for each in stage.evictions
             ],
         }
+
+
+def _time_json(duration: Duration | None) -> dict[str, Any]:
+    if duration is None or duration.source is None:
+        return dict.fromkeys(("seconds", "bound", "rates"))
+    return {
+        "seconds": round(duration.seconds, 2),
+        "bound": duration.bottleneck.value,
+        "rates": duration.source.value,
+    }

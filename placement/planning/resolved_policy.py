@@ -12,7 +12,6 @@ from ..devices.machine import CPU, Machine
 from ..devices.names import RESTART, find_device, unknown_device
 from ..errors import Finding, StagehandError
 from ..policy import Mode, Override, Policy, plain
-from ..units import size_text
 
 Warn = Callable[[Finding], None]
 
@@ -36,7 +35,7 @@ class ResolvedPolicy:
         def find(text: str, setting: str) -> torch.device:
             device = _typed_device(text, setting, machine, notes.append)
             if device == CPU != machine.main or text.lower() == "cpu":
-                check_cpu_consent(policy, machine, f"{setting} is cpu")
+                check_cpu_consent(policy, f"{setting} is cpu")
             return device
 
         named = {
@@ -117,18 +116,12 @@ class ResolvedPolicy:
             )
 
 
-def check_cpu_consent(policy: Policy, machine: Machine, cause: str) -> None:
+def check_cpu_consent(policy: Policy, cause: str) -> None:
     if not policy.allow_cpu or not policy.cpu_bytes:
         raise StagehandError(
             f"{cause}, where computing is slow and takes RAM. To agree to that, turn on allow_cpu and give "
             "cpu_memory_mb a size.",
             "cpu_not_allowed",
-        )
-    if policy.cpu_bytes > machine.host.usable_bytes:
-        raise StagehandError(
-            f"cpu_memory_mb is {size_text(policy.cpu_bytes)}, but {size_text(machine.host.usable_bytes)} of "
-            "RAM can be had. Lower it, or free memory.",
-            "host_ram",
         )
 
 

@@ -8,20 +8,28 @@ import torch
 
 from ..config import Keyword, Limit, Tier
 from ..devices.machine import CPU, Machine
-from ..errors import Finding
-from ..units import size_text
+from ..pacing import current_pace
 from . import wording
 from .budget import CARD_RESERVE_BYTES, Budget, allowance, budget_on
 from .footprints import ComponentFootprint, ReleaseStep, StageFootprint, TierDevice, Workload
+from .judging import Judge
 from .layer_map import offload_devices
 from .plan import Eviction, Plan, PlannedComponent, PlannedStage, Usage
+from .rates import RateBook
 from .stage_plan import StagePlan, devices_of, plan_stage, unbounded
+from .timing import Duration, duration_of
 
 
-def plan_run(workload: Workload, machine: Machine, reserve_bytes: int = CARD_RESERVE_BYTES) -> Plan:
+def plan_run(
+    workload: Workload,
+    machine: Machine,
+    reserve_bytes: int = CARD_RESERVE_BYTES,
+    rates: RateBook | None = None,
+) -> Plan:
     """Plans from a cold start: what ComfyUI holds counts as free. `reserve_bytes` is for each card."""
-    planner = _RunPlanner(workload, machine, reserve_bytes)
+    planner = _RunPlanner(workload, machine, reserve_bytes, rates or RateBook())
     for step, following in zip(workload.steps, (*workload.steps[1:], None), strict=False):
+        current_pace().check()
         if isinstance(step, ReleaseStep):
             planner.release(step.components)
         else:
@@ -30,10 +38,12 @@ def plan_run(workload: Workload, machine: Machine, reserve_bytes: int = CARD_RES
 
 
 class _RunPlanner:
-    def __init__(self, workload: Workload, machine: Machine, reserve_bytes: int) -> None:
+    def __init__(self, workload: Workload, machine: Machine, reserve_bytes: int, rates: RateBook) -> None:
         self._workload, self._machine, self._reserve_bytes = workload, machine, reserve_bytes
+        self._rates = rates
+        self._loaded: set[str] = set()  # the stock models that a stage has used
         self._stages: list[PlannedStage] = []
-        self._blockers, self._warnings = list(workload.blockers), list(workload.warnings)
+        self._judge = Judge(machine, reserve_bytes, list(workload.blockers), list(workload.warnings))
         self._planned: dict[str, PlannedComponent] = {}
         # By pool, least recently used first. Stock models are here only for their copies on a card.
         self._held: dict[torch.device, dict[str, int]] = {}
@@ -58,6 +68,7 @@ class _RunPlanner:
                 if name != own and earlier.node_id != stage.node_id:
                     self._offload(name)
         in_ram = self._held.get(CPU, {}).get(own or "", 0)
+        held_bytes = sum(held.get(own or "", 0) for held in self._held.values())
         for held in self._held.values():
             for name in stage.components:
                 held.pop(name, None)
@@ -72,7 +83,10 @@ class _RunPlanner:
             budget, spare_bytes=budget.spare_bytes - taken, allowed_bytes=budget.allowed_bytes - taken
         )
         layers = [replace(each, prefers_ram=True) for each in stage.layers] if in_ram else stage.layers
-        plan = plan_stage(layers, compute, budgets, stage.ways, unified=compute == machine.ram != CPU)
+        rates = self._rates.for_stage(machine, compute, stage.dtype, stage.kind)
+        plan = plan_stage(
+            layers, compute, budgets, stage.ways, compute == machine.ram != CPU, rates.for_placement
+        )
 
         evictions = []
         for device in sorted(plan.needed_bytes, key=lambda device: (device == CPU, str(device))):
@@ -80,9 +94,13 @@ class _RunPlanner:
             missing = plan.needed_bytes[device] + (taken if device == compute else 0)
             evictions += self._evict(device, missing - self._budget(device, limit).spare_bytes, limit, ours)
         usage = self._usage(stage, plan, own, stock_bytes, limit)
-        planned = PlannedStage(stage, plan.working, usage, plan.streamed_bytes, (*evictions,), plan.traffic)
-        self._stages.append(planned)
-        self._note(stage, plan)
+        verdict = self._judge.judge(stage, plan, budgets, usage, limit, cap_bytes)
+        loaded_bytes = max(0, sum(plan.weight_bytes.values()) - held_bytes) + self._first_use_bytes(stage)
+        stock_streamed_bytes = sum(self._stock[name] - size for name, size in stock_bytes.items())
+        duration = duration_of(plan, stage.steps, loaded_bytes, stock_streamed_bytes, rates)
+        duration = Duration() if stage.kind == "data" else duration
+        figures = usage, plan.streamed_bytes, tuple(evictions), plan.traffic
+        self._stages.append(PlannedStage(stage, plan.working, *figures, verdict, duration))
 
         self._result_bytes += plan.working.result_bytes
         self._kinds |= {stage.kind} if stage.components else set()
@@ -103,13 +121,21 @@ class _RunPlanner:
 
     def plan(self) -> Plan:
         named = self._workload.components.items()
-        components = tuple(self._planned.get(name) or self._unmanaged(each) for name, each in named)
+        components = tuple(
+            self._at_rest(self._planned[name]) if name in self._planned else self._unmanaged(each)
+            for name, each in named
+        )
         used = {device for stage in self._stages for device in stage.usage}
         for device, card in sorted(self._machine.visible.items(), key=lambda item: item[1].uuid):
             if device in used and card.foreign_pids:
-                self._warnings.append(wording.foreign_finding(card))
-        blockers, warnings = (tuple(dict.fromkeys(each)) for each in (self._blockers, self._warnings))
-        return Plan(self._machine, self._workload.limit, components, tuple(self._stages), blockers, warnings)
+                self._judge.warnings.append(wording.foreign_finding(card))
+        blockers, warnings = (
+            tuple(dict.fromkeys(each)) for each in (self._judge.blockers, self._judge.warnings)
+        )
+        workload, stages = self._workload, tuple(self._stages)
+        return Plan(
+            self._machine, workload.limit, components, stages, blockers, warnings, workload.is_complete
+        )
 
     def _budget(self, device: torch.device, limit: Limit) -> Budget:
         machine = self._machine
@@ -118,6 +144,12 @@ class _RunPlanner:
         other = self._process_bytes() + self._result_bytes + self._always_in_ram.total() if is_ram else 0
         resting = sum(self._held.get(pool, {}).values())
         return budget_on(machine, pool, self._reserve_bytes, limit, other, resting)
+
+    def _first_use_bytes(self, stage: StageFootprint) -> int:
+        """What stock loaders read for this stage."""
+        fresh = {*stage.components, *stage.loras} & self._stock.keys() - self._loaded
+        self._loaded |= fresh
+        return sum(self._stock[name] for name in fresh)
 
     def _process_bytes(self) -> int:
         extra = allowance(self._machine.main)
@@ -212,24 +244,14 @@ class _RunPlanner:
             )
         return usage
 
-    def _note(self, stage: StageFootprint, plan: StagePlan) -> None:
-        machine = self._machine
-        for shortfall in plan.shortfalls:
-            finding = wording.shortfall_finding(shortfall, stage.title, stage.advice, machine, stage.node_id)
-            (self._blockers if shortfall.certain and stage.certain else self._warnings).append(finding)
-        if plan.working.is_forced and not plan.refusal:
-            finding = wording.way_finding(plan.working, stage.title, stage.device, machine, stage.node_id)
-            self._warnings.append(finding)
-        if plan.working.obstacle:
-            self._warnings.append(wording.obstacle_finding(plan.working.obstacle, stage.title, stage.node_id))
-        budget = self._budget(stage.device, Limit())
-        over = plan.needed_bytes.get(stage.device, 0) - budget.allowed_bytes
-        if over > 0 and not plan.shortfalls and machine.pool(stage.device) != machine.ram:
-            message = (
-                f"{stage.title} takes about {size_text(over)} of the {size_text(self._reserve_bytes)} that "
-                f"should stay free on {machine.name_of(stage.device)}. Close other programs that use it."
-            )
-            self._warnings.append(Finding("reserve", message, stage.node_id))
+    def _at_rest(self, component: PlannedComponent) -> PlannedComponent:
+        """With an automatic offload tier where most of the model is when the run has ended."""
+        footprint = component.footprint
+        if footprint.tiers is None or footprint.tiers.offload is not Keyword.AUTO:
+            return component
+        sizes: dict[TierDevice, int] = {pool: held.get(footprint.id, 0) for pool, held in self._held.items()}
+        sizes[Keyword.DISK] = footprint.weight_bytes - sum(sizes.values())
+        return replace(component, tiers={**component.tiers, Tier.OFFLOAD: max(sizes, key=sizes.__getitem__)})
 
     def _decided(
         self, component: ComponentFootprint, plan: StagePlan, compute: torch.device

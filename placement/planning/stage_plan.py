@@ -12,7 +12,7 @@ from ..config import Keyword
 from ..devices.machine import CPU
 from ..transfer_sizes import STAGING_BYTES
 from .budget import Bound, Budget, allowance
-from .cost import Traffic
+from .cost import Rates, Traffic
 from .footprints import LayerFootprint, TierDevices, WorkingMemory
 from .layer_map import LayerDevices, map_layers, offload_copy, spread
 from .peak import outsized_merges, peak_of
@@ -56,6 +56,7 @@ class StagePlan:
     first_merges_bytes: int  # what that takes there
     streamed_bytes: int  # come to the compute device on every pass
     disk_bytes: int  # the part of those that comes from the file
+    prepared_bytes: int  # are cast, unpacked or merged on every pass
     needs_evictions: bool
     shortfalls: tuple[Shortfall, ...]
 
@@ -88,6 +89,7 @@ def plan_stage(
     budgets: Mapping[torch.device, Budget],
     ways: Iterable[WorkingMemory],
     unified: bool = False,
+    rates: Rates | None = None,
 ) -> StagePlan:
     """The first way that fits, else the one that comes closest. With `unified`, RAM is the card's."""
     ram = compute if unified else CPU
@@ -106,7 +108,7 @@ def plan_stage(
         if compute.type != "cuda" or plan.refusal or not plan.arena_bytes:
             return plan
         attempt = _Attempt(layers, compute, ram, budgets, plan.working)
-        return attempt.plan(attempt.fastest_streaming())
+        return attempt.plan(attempt.fastest_streaming(rates))
 
     plans = []
     for working in ways:
@@ -117,7 +119,8 @@ def plan_stage(
     enough = excess_bytes(closest) + closest.needed_bytes[compute] // 20  # a worse way is not worth less
     near = (plan for plan in plans if faults(plan) == faults(closest) and excess_bytes(plan) <= enough)
     best = tuned(next(near))
-    return replace(best, working=replace(best.working, obstacle=plans[-1].working.obstacle))
+    last = plans[-1].working
+    return replace(best, working=replace(best.working, obstacle=last.obstacle, is_late=last.is_late))
 
 
 @dataclass(frozen=True)
@@ -171,11 +174,12 @@ class _Attempt:
             self._first_merges_bytes,
             sum(layer.held_bytes for layer in streamed),
             on_disk,
+            self._prepared_bytes(device_map),
             any(size > self.budgets[device].spare_bytes for device, size in needed.items()),
             self._refusals() or self._overruns(needed),
         )
 
-    def fastest_streaming(self) -> Streaming:
+    def fastest_streaming(self, rates: Rates | None) -> Streaming:
         least = self._least_streaming
         if not operations_of(self.working.calls):
             return least
@@ -190,7 +194,7 @@ class _Attempt:
             return device_map if all(fits) else None
 
         _, at_least = needed(least)
-        return fastest(self.layers, self.working, self._visits, self.compute, least, device_map_for)
+        return fastest(self.layers, self.working, self._visits, self.compute, least, device_map_for, rates)
 
     @cached_property
     def _least_streaming(self) -> Streaming:
@@ -265,6 +269,16 @@ class _Attempt:
     def _borrowed_bytes(self, device_map: LayerDevices) -> int:
         pairs = zip(self.layers, device_map, strict=True)
         return sum(layer.held_bytes for layer, device in pairs if layer.borrows and device != self.compute)
+
+    def _prepared_bytes(self, device_map: LayerDevices) -> int:
+        on_cpu, running, total = self.compute == CPU, self.working.layers, 0
+        for layer, device in zip(self.layers, device_map, strict=True):
+            if not layer.by_rows and (running is None or layer.name in running):
+                waits_merged = layer.waits_merged and device is not None and not on_cpu
+                is_merged = layer.merges_once if device == self.compute else waits_merged
+                total += layer.cast_bytes + layer.unpack_bytes + layer.wide_bytes * on_cpu
+                total += 0 if is_merged else layer.merge_bytes
+        return total
 
     def _weights(self, device_map: LayerDevices) -> Counter[torch.device]:
         weights: Counter[torch.device] = Counter()

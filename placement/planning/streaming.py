@@ -16,7 +16,7 @@ from .visits import Visit, operations_of
 
 # About an RTX 4070 on PCIe 4.0 x16 with an NVMe drive.
 TYPICAL_RATES = Rates(disk=3e9, host_copy=12e9, bus=24e9, compute=55e12)
-# The real rates are not known, so a choice must also suit half the bus and a card twice as fast again.
+# Until the real rates are known, a choice must also suit half the bus and a card twice as fast again.
 _TRIED_RATES = (
     TYPICAL_RATES,
     replace(TYPICAL_RATES, bus=12e9),
@@ -76,6 +76,7 @@ def fastest(
     compute: torch.device,
     least: Streaming,
     device_map_for: Callable[[Streaming], LayerDevices | None],
+    measured: Rates | None,
 ) -> Streaming:
     """Finds what is faster than `least`, if anything. `device_map_for` is None for what does not fit."""
 
@@ -84,7 +85,7 @@ def fastest(
         if (device_map := device_map_for(choice)) is None:
             return math.inf, math.inf
         traffic = traffic_of(layers, working, visits, device_map, compute, choice.arena_bytes)
-        times = [pass_time(traffic, rates) for rates in _TRIED_RATES]
+        times = [pass_time(traffic, rates) for rates in ([measured] if measured else _TRIED_RATES)]
         root = 1 / len(times)
         return math.prod(t.seconds for t in times) ** root, math.prod(t.least_s for t in times) ** root
 

@@ -5,10 +5,12 @@ import torch
 from ..config import Keyword
 from ..devices.machine import CPU, Card, Machine
 from ..errors import Finding
-from ..units import size_text
+from ..units import compared_sizes, size_text
 from .budget import Bound, caution_bytes
 from .footprints import TierDevices, Way, WorkingMemory
 from .stage_plan import Cause, Shortfall, StagePlan
+
+OVERRIDE = "To try all the same, choose Run anyway in the Stagehand panel, or give stagehand run --force."
 
 
 def where(device: torch.device, machine: Machine) -> str:
@@ -20,12 +22,14 @@ def shortfall_finding(
 ) -> Finding:
     """Words a shortfall. `title` names the stage, and `advice` says how it gets by with less."""
     in_ram = shortfall.device == machine.ram
+    needed, available = compared_sizes(shortfall.needed_bytes, shortfall.available_bytes)
     figures = (
-        f"needs {'at least' if shortfall.certain else 'about'} {size_text(shortfall.needed_bytes)} "
-        f"{where(shortfall.device, machine)}, where {size_text(shortfall.available_bytes)} can be had"
+        f"needs {'at least' if shortfall.certain else 'about'} {needed} "
+        f"{where(shortfall.device, machine)}, where {available} can be had"
     )
     more = {
         Bound.DEVICE: "free memory there",
+        Bound.SIZE: f"use {'more RAM' if in_ram else 'a larger card'}",
         Bound.LIMIT: f"raise {'ram_gb' if shortfall.device == CPU else 'vram_gb'} in the VRAM Limit",
         Bound.POLICY: "raise cpu_memory_mb in the Policy",
     }[shortfall.bound]
@@ -44,6 +48,34 @@ def shortfall_finding(
         message = f"{title} {figures}. {advice or 'Choose a smaller size or batch'}{weights}, or {more}."
     code = ("host_ram" if in_ram else "vram") if shortfall.certain else "tight"
     return Finding(code, message, node_id)
+
+
+def busy_finding(refusal: Finding) -> Finding:
+    """For a stage that only what other programs hold would refuse."""
+    cause = "Other programs hold the rest just now, so this is checked again when the stage starts."
+    return Finding("busy", f"{refusal.message} {cause}", refusal.node_id)
+
+
+def reserve_finding(
+    title: str, left_bytes: int, reserve_bytes: int, card: Card, machine: Machine, node_id: str
+) -> Finding:
+    assert card.device is not None
+    left, reserve = compared_sizes(left_bytes, reserve_bytes)
+    message = f"{title} leaves {left} free {where(card.device, machine)}, where {reserve} should stay free."
+    return Finding(
+        "reserve", message + " Close the other programs that use it." * bool(card.foreign_pids), node_id
+    )
+
+
+def overfilled_finding(
+    title: str, peak_bytes: int, budget_bytes: int, device: torch.device, machine: Machine, node_id: str
+) -> Finding:
+    peak, budget = compared_sizes(peak_bytes, budget_bytes)
+    message = (
+        f"{title} comes to about {peak} {where(device, machine)} with stock loaders' models and earlier "
+        f"results, where {budget} can be had. Load the models with a Stagehand Loader, or free memory there."
+    )
+    return Finding("tight", message, node_id)
 
 
 def foreign_finding(card: Card) -> Finding:

@@ -1,5 +1,6 @@
 """Putting real weights into each module for its call, and placeholders back afterwards."""
 
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -33,6 +34,7 @@ class Binder:
     ) -> None:
         self._outside_forward = backend.outside_forward
         self.stopwatch = Stopwatch()
+        self.stalled_s = 0.0  # that this thread has waited for the stream
         self._stream: Stream | None = None
         self._cast_buffer = CastBuffer()
         self._layers = layers
@@ -149,7 +151,9 @@ class Binder:
     def _prepared(self, layer: Layer, args: tuple[Any, ...]) -> dict[Slot, torch.Tensor]:
         if not self._opened:
             self._stream, self._opened = self._open_stream(self._order), True
+        start_s = time.perf_counter()
         fetched = self._stream.acquire(layer.name) if self._stream else {}
+        self.stalled_s += time.perf_counter() - start_s
         return self._cast_buffer.values(layer, fetched, args)
 
     def _leave(self, layer: Layer, args: tuple[Any, ...]) -> None:

@@ -16,6 +16,7 @@ from ..config import Limit
 from ..devices.machine import CPU
 from ..errors import StagehandError
 from ..planning import stage_plan
+from ..planning.cost import Rates
 from ..planning.footprints import LayerFootprint, TierDevices, WorkingMemory
 from ..planning.layer_map import offload_devices, spread
 from ..planning.stage_plan import StagePlan
@@ -62,7 +63,7 @@ class Residency:
         self._compute_on(device)
         self.set_execution_device(device)
         self.running = False
-        self._moving_s = 0.0
+        self.moving_s = 0.0
         self.ledger = ledger
         owner = weakref.proxy(self)  # no cycle, so that the memory goes when the model does
         self._binder = Binder(layers, lambda order: owner._open_stream(order), ledger.backend)
@@ -75,7 +76,11 @@ class Residency:
     @property
     def waited_s(self) -> float:
         """How long compute has stood still for this model's weights, in all."""
-        return self._moving_s + self._binder.stopwatch.seconds
+        return self.moving_s + self._binder.stopwatch.seconds
+
+    @property
+    def stalled_s(self) -> float:
+        return self._binder.stalled_s
 
     @property
     def is_pinned(self) -> bool:
@@ -143,7 +148,11 @@ class Residency:
                     self._binder.unbind(layer)
 
     def plan_stage(
-        self, device: torch.device, ways: Iterable[WorkingMemory], auxiliary_bytes: int = 0
+        self,
+        device: torch.device,
+        ways: Iterable[WorkingMemory],
+        auxiliary_bytes: int = 0,
+        rates: Rates | None = None,
     ) -> StagePlan:
         """Plans for memory as it is now. `auxiliary_bytes` are about to come to the same device."""
         self.unbind()
@@ -152,7 +161,7 @@ class Residency:
         budgets = {each: self.ledger.budget(self, each, size) for each, size in coming.items()}
         budgets[CPU] = budgets[CPU].capped(self._cap_bytes if device == CPU else None)
         unified = device == self.ledger.backend.ram != CPU
-        return stage_plan.plan_stage(footprints, device, budgets, ways, unified)
+        return stage_plan.plan_stage(footprints, device, budgets, ways, unified, rates)
 
     def onload(self, device: torch.device, plan: StagePlan, auxiliary_bytes: int = 0) -> None:
         """Makes room and moves the weights."""
@@ -169,7 +178,7 @@ class Residency:
         self._merge_outsized(plan)
         self._move(plan.copy_devices)
         self._prepare_streamed()
-        self._moving_s += time.perf_counter() - start
+        self.moving_s += time.perf_counter() - start
 
     def begin_pass(self, long: bool) -> None:
         self.running = True

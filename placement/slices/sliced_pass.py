@@ -1,13 +1,14 @@
 """One call of a model, in slices."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
+from ..tracing.replaced_calls import calls_replaced
 from .evaluator import Evaluator
 from .layer_calls import SlicedLayer, layer_call
 from .recorder import Recorder
@@ -67,13 +68,3 @@ class SlicedPass:
             if recorder.unsettled_layers > _MAX_UNSETTLED_LAYERS:
                 recorder.settle()
             return recorder.lazy(result)
-
-
-@contextmanager
-def calls_replaced(module: torch.nn.Module, replacement: Callable[..., Any]) -> Iterator[None]:
-    """Calls `replacement` in place of the module and its hooks. Its first argument calls those."""
-    vars(module)["_call_impl"] = partial(replacement, module._call_impl)
-    try:
-        yield
-    finally:
-        del vars(module)["_call_impl"]

@@ -1,7 +1,7 @@
 """Nested values with their tensors reduced to shapes, so that they can be keys of a cache."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,6 +71,14 @@ def filled(outlined: Any) -> Any:
     if isinstance(outlined, _Sequence):
         return outlined.kind(map(filled, outlined.items))
     return Record(**filled(outlined.fields)) if isinstance(outlined, _Record) else outlined
+
+
+def with_blanks(outlined: Any, change: Callable[[Blank], Blank]) -> Hashable:
+    if isinstance(outlined, _Table):
+        return _Table(tuple((key, with_blanks(each, change)) for key, each in outlined.items))
+    if isinstance(outlined, _Sequence):
+        return _Sequence(outlined.kind, tuple(with_blanks(each, change) for each in outlined.items))
+    return change(outlined) if isinstance(outlined, Blank) else outlined
 
 
 def size_bytes(outlined: Any) -> int:

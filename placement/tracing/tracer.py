@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
 
 import torch
 
-from ..measures import Call, Peak
+from ..measures import Call, Peak, Spill
 from .kernels import Kernels
+from .memo import Memo
 from .outline import outline
+from .repeated_blocks import Progress, repeats_skipped
 from .weightless import TooLong, Weightless
 
 MAX_OPERATIONS = 300_000
@@ -23,17 +25,28 @@ _ATTENTION = "<attention>"
 class Trace:
     peak: Peak
     layers: Mapping[str, Peak]
-    least_bytes: int  # the peak outside attention, which ComfyUI can cut into smaller pieces
+    held_bytes: int  # the most that the model's own code holds as a layer returns, whichever kernels run
     result: Hashable  # its outline
     spans: Mapping[str, Peak]  # the peak from each layer's start to the next one's
     calls: Sequence[Call]
+    spills: Sequence[Spill]
+    passes: float = 1  # how many times the calls stand for
+
+    def towards(self, other: "Trace", share: float) -> "Trace":
+        """This one, with its memory moved along the line to the other's."""
+        layers = {name: own.towards(other.layers.get(name, own), share) for name, own in self.layers.items()}
+        return replace(self, peak=self.peak.towards(other.peak, share), layers=layers)
 
 
 class Tracer:
-    def __init__(self, kernels: Kernels) -> None:
+    def __init__(self, kernels: Kernels, memos: dict[Hashable, Memo] | None = None) -> None:
         self.on_gpu = kernels is not Kernels.CPU
-        self.mode = Weightless(MAX_OPERATIONS, kernels)
-        self._calls = [Call(_BETWEEN_LAYERS)]
+        self.mode = Weightless(MAX_OPERATIONS, kernels, memos)
+        self.calls = [Call(_BETWEEN_LAYERS)]
+        self.spills: list[Spill] = []
+        self.renamed: dict[str, str] = {}
+        self.passes = 1.0
+        self._held_bytes = 0
         self._peaks: dict[str, Peak] = {}
         self._spans: dict[str, Peak] = {}
         self._running = [_BETWEEN_LAYERS]
@@ -42,8 +55,16 @@ class Tracer:
         self._operations = 0
         self.repeats = 1.0  # how many times the work that is under way counts
 
-    def run(self, layers: Mapping[str, torch.nn.Module], one_pass: Callable[[], Any]) -> Trace:
+    def run(
+        self,
+        layers: Mapping[str, torch.nn.Module],
+        one_pass: Callable[[], Any],
+        repeating: torch.nn.Module | None = None,
+    ) -> Trace:
+        """Leaves out repeated blocks of the model `repeating`, and may raise `NotRepeating` if given one."""
         with ExitStack() as hooks, self.mode.on():
+            if repeating is not None:
+                hooks.enter_context(repeats_skipped(repeating, layers, self))
             for name, module in layers.items():
                 hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
                 hooks.enter_context(module.register_forward_hook(self._leave))
@@ -51,9 +72,22 @@ class Tracer:
             self._note_peak()
         peaks = self._peaks
         peak = reduce(Peak.or_more, peaks.values())
-        least = max(each.tensor_bytes for name, each in peaks.items() if name != _ATTENTION)
         of_layers = {name: peaks[name] for name in peaks if name in layers}
-        return Trace(peak, of_layers, least, result, self._spans, tuple(self._calls))
+        calls, spills = tuple(self.calls), tuple(self.spills)
+        return Trace(peak, of_layers, self._held_bytes, result, self._spans, calls, spills, self.passes)
+
+    def progress(self) -> Progress:
+        self._note_peak()
+        return Progress(len(self.calls), len(self.spills), self.mode.live_bytes)
+
+    def repeat(self, start: Progress, end: Progress, names: Mapping[str, str]) -> None:
+        self.spills += self.spills[start.spills : end.spills]
+        for call in self.calls[start.calls : end.calls]:
+            name = names.get(call.layer, call.layer)
+            self.calls.append(call._replace(layer=name))
+            for peaks in (self._peaks, self._spans):
+                if peak := peaks.get(call.layer):
+                    peaks[name] = peak.or_more(peaks.get(name, peak))
 
     def attention(
         self, live: Callable[..., Any], fused: Callable[..., Any], *args: Any, **kwargs: Any
@@ -87,7 +121,7 @@ class Tracer:
     def let_go(self, layer: str) -> None:
         self._held.remove(layer)
         self._note_peak()
-        self._calls.append(Call(layer))
+        self.calls.append(Call(self.renamed.get(layer, layer)))
 
     @contextmanager
     def repeated(self, times: float) -> Iterator[None]:
@@ -105,20 +139,21 @@ class Tracer:
 
     def _enter(self, name: str, *hook_arguments: Any) -> None:
         self._note_peak()
-        self._running.append(name)
+        self._running.append(self.renamed.get(name, name))
         if name != _ATTENTION:
-            self._calls.append(Call(name, holds=name in self._held))
+            self.calls.append(Call(self._running[-1], holds=name in self._held))
 
     def _leave(self, *hook_arguments: Any) -> None:
         self._note_peak()
-        self._running.pop()
+        if self._running.pop() != _ATTENTION:
+            self._held_bytes = max(self._held_bytes, self.mode.live_bytes)
 
     def _note_peak(self) -> None:
         peak, name = self.mode.take_peak(), self._running[-1]
         self._peaks[name] = peak.or_more(self._peaks.get(name, peak))
-        layer, own, after, holds = self._calls[-1]
+        layer, own, after, holds = self.calls[-1]
         self._spans[layer] = peak.or_more(self._spans.get(layer, peak))
         done, self.mode.arithmetic = int(self.mode.arithmetic * self.repeats), 0
         self._operations += done
         own, after = (own + done, after) if name == layer else (own, after + done)
-        self._calls[-1] = Call(layer, own, after, holds)
+        self.calls[-1] = Call(layer, own, after, holds)

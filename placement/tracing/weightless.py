@@ -6,7 +6,6 @@ sizes. Everything is on the CPU, as fake CUDA tensors would open a real context.
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..devices.machine import CPU
 from ..measures import Peak
+from ..pacing import AwaitedLock, current_pace
 from ..weights.placeholder import Placeholder
 from . import kernels
 from .kernels import Kernels
@@ -27,7 +27,7 @@ from .memo import Memo, Output, signature
 aten = torch.ops.aten
 
 # Torch keeps part of a mode's state in globals, which two threads would leave wrong.
-LOCK = threading.RLock()
+LOCK = AwaitedLock()
 
 _MAX_REAL_ELEMENTS = 1 << 14
 _PLAIN = (torch.Tensor, torch.nn.Parameter, FakeTensor, Placeholder)
@@ -40,8 +40,15 @@ class TooLong(Exception):
 
 
 class Weightless(TorchDispatchMode):
-    def __init__(self, max_operations: int, kernel_set: Kernels = Kernels.CPU) -> None:
+    def __init__(
+        self,
+        max_operations: int,
+        kernel_set: Kernels = Kernels.CPU,
+        memos: dict[Hashable, Memo] | None = None,
+    ) -> None:
+        """`memos` may be shared among modes with the same kernels."""
         super().__init__()
+        self._pace = current_pace()
         self.operations_left = max_operations
         self.live_bytes = 0
         self.arithmetic = 0  # multiplications and additions so far
@@ -52,7 +59,7 @@ class Weightless(TorchDispatchMode):
         )
         self._peak = Peak()
         self._counted: set[int] = set()
-        self._memos: dict[Hashable, Memo] = {}
+        self._memos = {} if memos is None else memos
 
     @contextmanager
     def on(self) -> Iterator[Weightless]:
@@ -90,6 +97,7 @@ class Weightless(TorchDispatchMode):
             with self:
                 convolve = torch.conv3d if x.ndim == 5 else torch.conv2d
                 return convolve(x, weight, None, stride, padding, dilation, groups)
+        self._pace.check()
         self.operations_left -= 1
         if self.operations_left < 0:
             raise TooLong

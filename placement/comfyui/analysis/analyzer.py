@@ -1,13 +1,14 @@
 """From a graph to its plan."""
 
-import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from ...devices.machine import Machine
 from ...errors import Finding
+from ...pacing import current_pace
 from ...planning.plan import Plan
+from ...planning.rates import RateBook
 from ...planning.resolved_policy import ResolvedPolicy
 from ...planning.run_plan import plan_run
 from ..build.environment import Environment
@@ -19,13 +20,18 @@ from .prompt import Prompt
 from .walk import walk
 from .workload_builder import WorkloadBuilder
 
-T = TypeVar("T")
+# ComfyUI checks these itself, and drops only the outputs that have them.
+LEFT_TO_COMFYUI = ("bad_link", "bad_value", "cycle", "unknown_node", "missing_input")
+_LATE = Finding(
+    "out_of_time",
+    "There was no time to trace every stage, so some have a formula. Plan again to go on from here.",
+)
 
 
 @dataclass(frozen=True)
 class Analysis:
     plan: Plan
-    needed: Collection[str]  # the nodes that are sure to run
+    needed: Collection[str]  # the nodes that are sure to run, and those for which ComfyUI must drop an output
     has_output: bool
     queued: QueuedPlan
     files: Collection[str]  # that it rests on
@@ -48,13 +54,39 @@ def analyze(graph: Any, machine: Machine | None = None, outputs: Collection[str]
         return builder
 
     first = read(Environment(ResolvedPolicy.of(machine or survey()), is_live=machine is None))
+    dropping = [
+        each for each in first.faults if each.node_id in first.needed and _drops_its_outputs(prompt, each)
+    ]
+    dropped = prompt.users_of(str(each.node_id) for each in dropping)
+    notes: list[Finding] = []
+    if dropping and not dropped.issuperset(roots):
+        roots = [each for each in roots if each not in dropped]
+        first = read(first.environment)
+        effect = "ComfyUI leaves out the outputs that need it, and runs the others."
+        notes = [replace(each, message=f"{each.message} {effect}") for each in dropping]
     environment, workload, queued = with_policy(first, read)
     workload = replace(workload, blockers=(*prompt.unknown_types(), *workload.blockers))
-    plan = plan_run(workload, environment.machine, environment.reserve_bytes)
+    plan = plan_run(
+        workload,
+        environment.machine,
+        environment.reserve_bytes,
+        RateBook() if machine else SESSION.rates.book,
+    )
+    notes += [_LATE] * current_pace().is_late
+    plan = replace(plan, warnings=(*notes, *plan.warnings, *SESSION.rates.warnings))
     upcoming = upcoming_of(plan, first.paths, first.extents)
-    queued = replace(queued, limit=plan.limit, stock_stages=stock_stages_of(plan), upcoming=upcoming)
-    return Analysis(plan, first.needed, bool(roots), queued, first.files)
+    queued = replace(
+        queued,
+        limit=plan.limit,
+        stock_stages=stock_stages_of(plan),
+        upcoming=upcoming,
+        unfollowed=first.unfollowed,
+    )
+    needed = {*first.needed, *(str(each.node_id) for each in dropping)}
+    return Analysis(plan, needed, bool(roots), queued, first.files)
 
 
-def in_background(work: Callable[[], T]) -> "asyncio.Future[T]":
-    return asyncio.get_running_loop().run_in_executor(SESSION.analyzer, work)
+def _drops_its_outputs(prompt: Prompt, fault: Finding) -> bool:
+    """A missing file does so where its name is checked at the queue, which is at any node but a Loader."""
+    is_loader = prompt.entry(str(fault.node_id))["class_type"] == "StagehandLoader"
+    return fault.code in LEFT_TO_COMFYUI or (fault.code == "missing_file" and not is_loader)

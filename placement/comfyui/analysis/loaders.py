@@ -32,6 +32,7 @@ _MODEL_FOLDERS = {
     "clip_name": "text_encoders",
     "vae_name": "vae",
 }
+_GGUF_LISTS = {"diffusion_models": "unet_gguf", "text_encoders": "clip_gguf"}  # ComfyUI-GGUF's
 # By output type: the role, the folder, and the input that names the file.
 AUXILIARY_LOADERS = {
     "CONTROL_NET": ("controlnet", "controlnet", "control_net_name"),
@@ -118,8 +119,13 @@ def lora_loader(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) ->
     path = listed_path(node, "loras", inputs["lora_name"])
     if path is None or all(strength == 0 for _, strength in patched):
         return [model for model, _ in patched]
-    lora = Lora(_auxiliary(builder, node, "lora", [path]).footprint, path)
+    lora = lora_of(builder, node, path)
     return [replace(m, loras=(*m.loras, lora)) if isinstance(m, Model) else m for m, _ in patched]
+
+
+def lora_of(builder: WorkloadBuilder, node: Node, path: str, number: int | None = None) -> Lora:
+    """`number` tells apart the LoRAs of one node."""
+    return Lora(_auxiliary(builder, node, "lora", [path], f":{number}" if number else "").footprint, path)
 
 
 def auxiliary_loader(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
@@ -132,11 +138,13 @@ def listed_path(node: Node, folder: str, name: Any, must_exist: bool = True) -> 
     """The path of a name on ComfyUI's own list for that folder. No other name leads to a file."""
     if not isinstance(name, str):
         return None
+    if name.endswith(".gguf") and _GGUF_LISTS.get(folder) in folder_paths.folder_names_and_paths:
+        folder = _GGUF_LISTS[folder]
     is_listed = name in folder_paths.get_filename_list(folder)
     path: str | None = folder_paths.get_full_path(folder, name) if is_listed else None
     if path is None and must_exist:
         raise StagehandError(
-            f"{node.class_type}: there is no {name!r:.200} in ComfyUI's {folder} folder. Put the file there, "
+            f"{node.title}: there is no {name!r:.200} in ComfyUI's {folder} folder. Put the file there, "
             "or choose one from the list.",
             "missing_file",
         )
@@ -159,7 +167,9 @@ def _twin_of(recipe: Recipe) -> Built | None:
     return Twin(recipe, SESSION.caches).find_or_build()
 
 
-def _auxiliary(builder: WorkloadBuilder, node: Node, role: str, paths: list[str]) -> AuxiliaryModel:
+def _auxiliary(
+    builder: WorkloadBuilder, node: Node, role: str, paths: list[str], suffix: str = ""
+) -> AuxiliaryModel:
     builder.files.update(paths)
     size_bytes, dtype = 0, None
     for path in paths:
@@ -172,7 +182,7 @@ def _auxiliary(builder: WorkloadBuilder, node: Node, role: str, paths: list[str]
     title = " + ".join(map(os.path.basename, paths))
     dtypes = dict.fromkeys(Tier, dtype) if dtype else {}
     footprint = ComponentFootprint(
-        f"{node.id}:{role}", role, title, node.id, size_bytes, False, main, None, dtypes
+        f"{node.id}:{role}{suffix}", role, title, node.id, size_bytes, False, main, None, dtypes
     )
     return AuxiliaryModel(builder.add_component(footprint), paths[0])
 
@@ -180,7 +190,7 @@ def _auxiliary(builder: WorkloadBuilder, node: Node, role: str, paths: list[str]
 def _warn_of_overlap(builder: WorkloadBuilder, node: Node, footprints: list[ComponentFootprint]) -> None:
     if footprints:
         size = size_text(sum(each.weight_bytes for each in footprints))
-        cause = f"{node.class_type} keeps {footprints[0].title} ({size}) in memory beside every other model"
+        cause = f"{node.title} keeps {footprints[0].title} ({size}) in memory beside every other model"
         builder.warn(
             node, "loader_overlap", f"{cause} for the whole run. A Stagehand Loader can let go of it."
         )

@@ -108,7 +108,7 @@ def _input_path(builder: WorkloadBuilder, node: Node, name: Any) -> str | None:
     if not path.startswith(os.path.join(folder, "")):
         return None
     if not os.path.isfile(path):
-        cause = f"{node.class_type}: there is no {name!r:.200} among ComfyUI's inputs."
+        cause = f"{node.title}: there is no {name!r:.200} among ComfyUI's inputs."
         raise StagehandError(f"{cause} Upload it, or choose another.", "missing_input")
     builder.files.add(path)
     return path

@@ -3,7 +3,6 @@
 import logging
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import comfy.model_management as management
@@ -12,28 +11,19 @@ from ...errors import Finding, StagehandError
 from ...planning.footprints import ReleaseStep
 from ..build.missing import Missing
 from ..models.kinds import KIND_OF_SOCKET
-from . import loaders, media, samplers, weightless_nodes
+from . import loaders, media, other_packs, samplers, step_counts, weightless_nodes
 from .prompt import Node, upstream_paths
 from .stand_ins import NotFollowed
-from .values import UNKNOWN, AuxiliaryModel, Model, controls_of, unknown_conditioning
+from .unfollowed import add_unknown_stages, outputs_of_unfollowed
+from .values import UNKNOWN, Model, unknown_conditioning
 from .workload_builder import WorkloadBuilder
 
 log = logging.getLogger(__name__)
 
 Rule = Callable[[WorkloadBuilder, Node, dict[str, Any]], list[Any] | None]
 
-_HARMLESS = re.compile(r"ModelSampling.*|CLIPSetLastLayer|T5TokenizerOptions|CFG(Norm|ZeroStar)|RescaleCFG")
 _STOCK_LOADERS = re.compile(
     r"(ImageOnly|unCLIP)?CheckpointLoader(Simple)?|UNETLoader|(Dual|Triple|Quadruple)?CLIPLoader|VAELoader"
-)
-# A node that takes the first type and gives one of the others is a stage of that kind.
-_STAGES = (
-    ("sample", ("MODEL", "GUIDER"), {"LATENT", "IMAGE"}),
-    ("decode", ("VAE",), {"IMAGE", "AUDIO"}),
-    ("vae_encode", ("VAE",), {"LATENT", "CONDITIONING"}),
-    ("encode", ("CLIP",), {"CONDITIONING", "STRING"}),
-    ("vision", ("CLIP_VISION",), {"CLIP_VISION_OUTPUT", "CONDITIONING"}),
-    ("upscale", ("UPSCALE_MODEL", "LATENT_UPSCALE_MODEL"), {"IMAGE", "LATENT"}),
 )
 
 
@@ -56,8 +46,8 @@ def outputs_of(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> 
         builder.warn(node, "unknown_size", f"The sizes that {node.name} gives are not known: {cause}.")
     if outputs is None:
         if len(builder.steps) == steps_before:
-            _add_unknown_stages(builder, node, inputs, cause)
-        outputs = [_passed_on(node, kind, inputs) for kind in node.outputs]
+            add_unknown_stages(builder, node, inputs, cause)
+        outputs = outputs_of_unfollowed(builder, node, inputs)
     outputs = [*outputs, *[UNKNOWN] * len(node.outputs)]
     return [
         unknown_conditioning() if each is UNKNOWN and kind == "CONDITIONING" else each
@@ -111,6 +101,8 @@ def _rule_for(node: Node) -> Rule | None:
         return _BY_NAME[node.class_type]
     if weightless_nodes.runs_weightless(node):
         return weightless_nodes.run_weightless
+    if node.class_type in other_packs.table():
+        return other_packs.read
     takes, gives = {spec.type for spec in node.specs.values()}, node.outputs
     if takes & {"MODEL", "GUIDER"} and "latent_image" in node.specs and "LATENT" in gives:
         return samplers.sampler
@@ -118,6 +110,10 @@ def _rule_for(node: Node) -> Rule | None:
         return samplers.guider
     if not node.is_stock or not gives:
         return None
+    if "ContextWindows" in node.class_type:
+        return samplers.context_windows
+    if set(gives) == {"SIGMAS"} or gives == ["SAMPLER"]:
+        return step_counts.schedule if "SIGMAS" in gives else step_counts.method
     if _STOCK_LOADERS.fullmatch(node.class_type):
         return loaders.stock_loader
     if gives[0] in loaders.AUXILIARY_LOADERS and "Loader" in node.class_type:
@@ -134,24 +130,3 @@ def _refuse_missing_models(node: Node, inputs: dict[str, Any]) -> None:
             is_idle_lora = is_lora and inputs["strength_model"] == inputs["strength_clip"] == 0
             if (node.is_stock or node.class_type.startswith("Stagehand")) and not is_idle_lora:
                 value.refuse()
-
-
-def _add_unknown_stages(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any], cause: str) -> None:
-    used = set()
-    for kind, takes, gives in _STAGES:
-        for name, value in inputs.items():
-            is_taken = name in node.specs and node.specs[name].type in takes
-            if is_taken and gives & set(node.outputs) and name not in used:
-                used.add(name)
-                builder.add_unknown_stage(node, kind, getattr(value, "model", value), cause)
-
-
-def _passed_on(node: Node, kind: str, inputs: dict[str, Any]) -> Any:
-    """A node that takes one model and gives one of that type is taken to patch it."""
-    same = [value for name, value in inputs.items() if name in node.specs and node.specs[name].type == kind]
-    if kind == "CONDITIONING":
-        return unknown_conditioning(tuple(auxiliary for each in same for auxiliary in controls_of(each)))
-    if same and isinstance(same[0], Model):
-        harmless = node.is_stock and _HARMLESS.fullmatch(node.class_type)
-        return same[0] if harmless else replace(same[0], altered=True)
-    return same[0] if same and isinstance(same[0], AuxiliaryModel) else UNKNOWN

@@ -1,7 +1,7 @@
 """A graph in ComfyUI's API format, checked so that the rest of the analyzer can trust its form."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +13,8 @@ from .. import compat
 from ..session.state import SESSION
 
 _CONVERSIONS = {"INT": int, "FLOAT": float, "STRING": str, "BOOLEAN": bool}
+_MAX_TITLE = 80
+_SEEDS = ("seed", "noise_seed")
 
 
 class NodeLink(NamedTuple):
@@ -37,6 +39,7 @@ class Node:
     constants: Mapping[str, Any]
     links: Mapping[str, NodeLink]
     faults: tuple[Finding, ...]
+    title: str  # as the editor shows it
 
     @property
     def is_stock(self) -> bool:
@@ -44,12 +47,17 @@ class Node:
         return module.split(".")[0] in ("nodes", "comfy_extras")
 
     @property
+    def may_be_run(self) -> bool:
+        """Another pack's node agrees to that with `STAGEHAND_WEIGHTLESS = True`."""
+        return self.is_stock or bool(getattr(self.cls, "STAGEHAND_WEIGHTLESS", False))
+
+    @property
     def outputs(self) -> list[str]:
         return [each if isinstance(each, str) else "COMBO" for each in self.cls.RETURN_TYPES]
 
     @property
     def name(self) -> str:
-        return f"{self.class_type} (node {self.id})"
+        return f"{self.title} (node {self.id})"
 
     def call(self, method: str, inputs: dict[str, Any]) -> Any:
         return compat.call_method(self.cls, method, inputs, self.nesting)
@@ -66,8 +74,14 @@ class Prompt:
         self._graph = graph
         classes = {key: nodes.NODE_CLASS_MAPPINGS.get(entry["class_type"]) for key, entry in graph.items()}
         self._classes = {node_id: cls for node_id, cls in classes.items() if cls}
-        values = (value for entry in graph.values() for value in entry.get("inputs", {}).values())
-        self.links = {NodeLink(*value) for value in values if is_link(value)}
+        self.links: set[NodeLink] = set()
+        self._sources: dict[str, list[str]] = {}
+        self._users: dict[str, list[str]] = {}
+        for node_id, entry in graph.items():
+            for link in (NodeLink(*each) for each in entry.get("inputs", {}).values() if is_link(each)):
+                self.links.add(link)
+                self._sources.setdefault(node_id, []).append(link.node_id)
+                self._users.setdefault(link.node_id, []).append(node_id)
         self._declared: dict[Any, dict[str, Any]] = {}
 
     def unknown_types(self) -> list[Finding]:
@@ -89,6 +103,14 @@ class Prompt:
         linked = {link.node_id for link in self.links}
         return sorted(_in_order(self._classes), key=linked.__contains__)
 
+    def sources_of(self, node_ids: Iterable[str]) -> set[str]:
+        """Those nodes, and all that lead to them."""
+        return reached(node_ids, self._sources)
+
+    def users_of(self, node_ids: Iterable[str]) -> set[str]:
+        """Those nodes, and all that they lead to."""
+        return reached(node_ids, self._users)
+
     def entry(self, node_id: str) -> dict[str, Any]:
         return {"class_type": "", "inputs": {}, **self._graph.get(node_id, {})}
 
@@ -107,6 +129,8 @@ class Prompt:
                 kind = kind if isinstance(kind, str) else "COMBO"
                 specs[name] = Input(kind, options[0] if options else {}, required=group == "required")
         constants, links, faults = {}, {}, []
+        meta = entry.get("_meta")
+        title = str((isinstance(meta, dict) and meta.get("title")) or entry["class_type"])[:_MAX_TITLE]
         checks_itself = compat.validates_itself(cls)
         for name in sorted(given.keys() | specs.keys()):
             try:
@@ -117,8 +141,8 @@ class Prompt:
                 elif name in specs and specs[name].required:
                     raise StagehandError("is missing. Connect it or give it a value.", "bad_link")
             except StagehandError as error:
-                faults.append(Finding(error.code, f"{entry['class_type']}: {name:.40} {error}", node_id))
-        return Node(node_id, entry["class_type"], cls, specs, nesting, constants, links, tuple(faults))
+                faults.append(Finding(error.code, f"{title}: {name:.40} {error}", node_id))
+        return Node(node_id, entry["class_type"], cls, specs, nesting, constants, links, tuple(faults), title)
 
     def _link(self, value: list[Any]) -> NodeLink:
         if not is_link(value):
@@ -131,6 +155,24 @@ class Prompt:
             cause = f"links to output {value[1]} of node {value[0]:.40}, which has no such output."
             raise StagehandError(f"{cause} Connect it again.", "bad_link")
         return NodeLink(*value)
+
+
+def reached(node_ids: Iterable[str], edges: Mapping[str, Iterable[str]]) -> set[str]:
+    found = set(node_ids)
+    waiting = list(found)
+    while waiting:
+        fresh = set(edges.get(waiting.pop(), ())) - found
+        found |= fresh
+        waiting += fresh
+    return found
+
+
+def without_seeds(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """A node's inputs, with 0 for a seed, on which no plan depends."""
+    return {
+        name: 0 if name in _SEEDS and type(each) is int else each
+        for name, each in entry.get("inputs", {}).items()
+    }
 
 
 def upstream_paths(get_node: Callable[[str], Any], node_id: str) -> set[str] | None:

@@ -9,13 +9,14 @@ from typing import Any
 from ...caches import CacheId
 from ...devices.machine import CPU, Machine
 from ...graph_format import check_api_graph
+from ...pacing import current_pace
 from ...planning.budget import usable_bytes
 from ..memory import survey
 from ..session.state import SESSION
 from .analyzer import Analysis, analyze
+from .prompt import without_seeds
 from .sizes import identity
 
-_SEEDS = ("seed", "noise_seed")
 _SAME_MEMORY = 0.02  # free memory never stands still, and each stage is planned for it when it starts
 
 
@@ -31,22 +32,16 @@ KNOWN = CacheId[_Known](4, is_large=True)  # each holds its twins
 def analysis_for_queue(graph: Any, outputs: Any) -> Analysis:
     """Analyzes the graph, or reuses a valid plan. A refusal always rests on the present figures."""
     check_api_graph(graph)
-    seedless = {node_id: _without_seed(entry) for node_id, entry in graph.items()}
-    key = json.dumps([seedless, outputs], sort_keys=True)
+    seedless = {node_id: [entry["class_type"], without_seeds(entry)] for node_id, entry in graph.items()}
+    key = json.dumps([seedless, outputs, SESSION.seen_outputs.changes], sort_keys=True)
     known = SESSION.caches[KNOWN].pop(key)
     has_same_files = known and known.files == _identities(known.analysis.files)
     if not (known and has_same_files and _is_same(known.analysis.plan.machine, survey())):
         analysis = analyze(graph, outputs=outputs)
         known = _Known(analysis, _identities(analysis.files))
-    if known.analysis.plan.valid:
+    if known.analysis.plan.valid and not current_pace().is_late:
         SESSION.caches[KNOWN].put(key, known)
     return known.analysis
-
-
-def _without_seed(entry: dict[str, Any]) -> list[Any]:
-    inputs = entry.get("inputs", {}).items()
-    seedless = {name: 0 if name in _SEEDS and type(each) is int else each for name, each in inputs}
-    return [entry["class_type"], seedless]
 
 
 def _identities(paths: Iterable[str]) -> Hashable:

@@ -10,7 +10,9 @@ from ...config import Slicing
 from .. import compat
 from ..estimate.passes import describe_pass
 from ..estimate.sampling import Sampling
+from ..estimate.windows import Window
 from .prompt import Node
+from .step_counts import model_calls
 from .values import UNKNOWN, AuxiliaryModel, Guider, Model, controls_of, unknown_conditioning
 from .workload_builder import WorkloadBuilder
 
@@ -38,16 +40,32 @@ def sampler(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> lis
     entries = [entry for each in conds for entry in each]
     entries = entries[:_MAX_CONDS] or unknown_conditioning()
     shapes = [each.shape for each in samples.unbind()] if samples.is_nested else [samples.shape]
-    work = Sampling.of(shapes, comfy.sampler_helpers.convert_cond(entries), model.altered or given.altered)
-    work = replace(work, conds_known=all(entry[0] is not None for entry in entries))
+    work = Sampling.of(
+        shapes, comfy.sampler_helpers.convert_cond(entries), bool(model.patched_by) or given.altered
+    )
+    work = replace(work, conds_known=all(entry[0] is not None for entry in entries), window=model.window)
     if node.class_type.startswith("Stagehand"):
         work = replace(
             work,
             slicing=next((each for each in Slicing if each.value == inputs.get("slicing")), Slicing.AUTO),
         )
-    builder.add_stage(node, describe_pass(model.twin, model.footprint.device, work), model, auxiliaries)
+    for patch in model.patched_by:
+        builder.warn(
+            patch, "untraced_patch", f"The plan does not know what {patch.name} does to memory and time."
+        )
+    footprint = describe_pass(model.twin, model.footprint.device, work)
+    builder.add_stage(node, footprint, model, auxiliaries, steps=model_calls(inputs))
     result = {**{key: value for key, value in latent.items() if "ratio" not in key}, "samples": samples}
     return [result if kind == "LATENT" else UNKNOWN for kind in node.outputs]
+
+
+def context_windows(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
+    """The node works on a clone of the twin's patcher, and so says itself how many latent frames it means."""
+    model = inputs["model"]
+    if not isinstance(model, Model) or any(each is UNKNOWN for each in inputs.values()):
+        return None
+    (patched,) = node.run({**inputs, "model": model.twin.built.stock})
+    return [replace(model, window=Window.of(patched.model_options))]
 
 
 def apply_control(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any]:

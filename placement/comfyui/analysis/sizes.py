@@ -87,7 +87,8 @@ def _sizes(component: Component) -> tuple[int, int, str]:
     for weight in weights:
         name = weight.packing.name if weight.packing else dtype_name(weight.held.dtype)
         held[name] += weight.held.size_bytes
-    return held.total(), sum(weight.source.size_bytes for weight in weights), held.most_common(1)[0][0]
+    built = (weight.held if weight.packing else weight.source for weight in weights)
+    return held.total(), sum(each.size_bytes for each in built), held.most_common(1)[0][0]
 
 
 def layer_footprints(model: Model, device: torch.device) -> tuple[LayerFootprint, ...]:

@@ -79,7 +79,7 @@ class VaeStandIn(_StandIn):
     def _pass(self, decoding: bool, x: torch.Tensor, tile: StockTile | None) -> torch.Tensor:
         model = self._model
         device = self.device or model.footprint.device
-        work = VaePass(decoding, tuple(x.shape), tile, self.may_cut, model.footprint.managed)
+        work = VaePass(decoding, tuple(x.shape), tile, self.may_cut, model.footprint.managed, will_run=False)
         with apart():
             footprint = describe_pass(model.twin, device, work)
             self._builder.add_stage(self._node, footprint, model, device=device)

@@ -5,29 +5,34 @@ request in a context variable, where the validators of that request find it.
 """
 
 import asyncio
+import copy
 import logging
 from collections.abc import Collection
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import execution
 from comfy_execution.utils import get_executing_context
 
 from ...devices.host import PROCESS
-from ...errors import Finding, StagehandError
+from ...errors import MEMORY_CODES, Finding, StagehandError
 from ...planning.footprints import Way
+from ...planning.wording import OVERRIDE
 from ..queue import executing_node_id
+from ..session.queued import QueuedPlan
 from ..session.state import SESSION
-from .analyzer import in_background
+from .analyzer import LEFT_TO_COMFYUI, Analysis
+from .prompt import Prompt
 from .reuse import analysis_for_queue
 
 log = logging.getLogger(__name__)
 
 _WAIT_SECONDS = 120
-# ComfyUI checks these itself, and drops only the branch that has them.
-_LEFT_TO_COMFYUI = ("bad_link", "bad_value", "cycle", "unknown_node", "missing_input")
 # The Loader logs what it adjusts, and a stock loader is the user's choice.
-_LOGGED = {"tight", "reserve", "foreign_process", "hidden_device", "unused_policy"} | {w.value for w in Way}
+_LOGGED = {"tight", "busy", "reserve", "foreign_process", "hidden_device", "unused_policy"} | {
+    w.value for w in Way
+}
 
 
 class _Checked(NamedTuple):
@@ -70,11 +75,12 @@ async def verdict() -> bool | str:
         return f"Stagehand refuses the run, for the reasons given at node {request.told_by}."
     request.told_by = node_id
     firsts = {each.message: each for each in reversed(blockers)}
-    return "\n".join(
+    lines = [
         each.message if each.node_id == node_id else f"Node {each.node_id}: {each.message}"
         for each in blockers
         if firsts[each.message] is each
-    )
+    ]
+    return "\n".join(lines) + f" {OVERRIDE}" * all(each.code in MEMORY_CODES for each in blockers)
 
 
 async def is_needed() -> bool:
@@ -87,26 +93,62 @@ async def _analysis() -> _Checked | None:
     if (request := _REQUEST.get()) is None:
         return None
     if request.analysis is None:
-        graph, outputs = request.body.get("prompt"), request.body.get("partial_execution_targets")
-        request.analysis = asyncio.ensure_future(_analyze(graph, outputs))
+        request.analysis = asyncio.ensure_future(_analyze(request.body))
     return await request.analysis
 
 
-async def _analyze(graph: Any, outputs: Any) -> _Checked | None:
+async def _analyze(body: dict[str, Any]) -> _Checked | None:
     """A fault in the analyzer never stops a run. Each stage is still planned when it starts."""
+    graph, outputs, is_forced = body.get("prompt"), body.get("partial_execution_targets"), _is_forced(body)
+    context = get_executing_context()
     try:
-        work = in_background(lambda: analysis_for_queue(graph, outputs))
-        analysis = await asyncio.wait_for(work, _WAIT_SECONDS)
+        analysis = await _planned(graph, outputs)
+        needed = analysis.needed
+        if _blockers(analysis, is_forced) and (sound := await _fewer_outputs(graph, outputs, needed)):
+            analysis = await _planned(graph, sound)
     except Exception as error:
         is_bug = not isinstance(error, StagehandError | asyncio.TimeoutError)
         log.warning("Stagehand: the run goes ahead without a plan: %r", error, exc_info=is_bug)
+        if context and is_forced:
+            SESSION.expect(context.prompt_id, QueuedPlan(is_forced=True))
         return None
-    if context := get_executing_context():
-        SESSION.expect(context.prompt_id, analysis.queued)
+    if context:
+        SESSION.expect(context.prompt_id, replace(analysis.queued, is_forced=is_forced))
     for warning in analysis.plan.warnings:
         if warning.code in _LOGGED or warning.message.startswith("Policy: "):
             log.warning("Stagehand: before the run: %s", warning.message)
     stock = {node_id for node_id, _ in analysis.queued.stock_stages}
     staged = {each.footprint.node_id for each in analysis.plan.stages}
-    blockers = [each for each in analysis.plan.blockers if each.code not in _LEFT_TO_COMFYUI]
-    return _Checked(analysis.needed, blockers, staged - stock)
+    return _Checked(needed, _blockers(analysis, is_forced), staged - stock)
+
+
+def _is_forced(body: dict[str, Any]) -> bool:
+    extra = body.get("extra_data")
+    own = extra.get("stagehand") if isinstance(extra, dict) else None
+    return isinstance(own, dict) and own.get("force") is True
+
+
+async def _planned(graph: Any, outputs: Any) -> Analysis:
+    return await asyncio.wait_for(
+        SESSION.analyzer.for_run(lambda: analysis_for_queue(graph, outputs)), _WAIT_SECONDS
+    )
+
+
+def _blockers(analysis: Analysis, is_forced: bool) -> list[Finding]:
+    passed = (*LEFT_TO_COMFYUI, *MEMORY_CODES) if is_forced else LEFT_TO_COMFYUI
+    return [each for each in analysis.plan.blockers if each.code not in passed]
+
+
+async def _fewer_outputs(graph: Any, outputs: Any, needed: Collection[str]) -> list[str] | None:
+    """The outputs that ComfyUI would run, unless that is all of them.
+
+    Only it knows what other packs' validators say. So it is asked, with Stagehand's refusing nothing.
+    """
+    roots = [each for each in Prompt(graph).output_ids() if outputs is None or each in outputs]
+    if len(roots) < 2:
+        return None
+    lenient: asyncio.Future[_Checked | None] = asyncio.get_running_loop().create_future()
+    lenient.set_result(_Checked(needed, [], set()))
+    _REQUEST.set(_Request({}, lenient))  # for this task alone
+    _, _, sound, _ = await execution.validate_prompt("stagehand-trial", copy.deepcopy(graph), outputs)
+    return sorted(sound) if len(sound) < len(roots) else None

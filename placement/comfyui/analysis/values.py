@@ -10,6 +10,8 @@ from typing import Any
 from ...config import ModelConfig
 from ...planning.footprints import ComponentFootprint
 from ..build.twins import Twin
+from ..estimate.windows import Window
+from .prompt import Node
 
 
 class _Unknown:
@@ -33,7 +35,8 @@ class Model:
     footprint: ComponentFootprint
     twin: Twin
     loras: tuple[Lora, ...] = ()
-    altered: bool = False  # by a node whose effect on memory is not known
+    patched_by: tuple[Node, ...] = ()  # whose effect on memory is not known
+    window: Window | None = None
     encoders: tuple[ComponentFootprint, ...] = ()  # of a CLIP that has several
     encoder: int | None = None  # which of those this is
 

@@ -5,8 +5,10 @@ from collections.abc import Generator, Iterable
 from typing import Any
 
 from ...errors import Finding
+from ...pacing import current_pace
 from .node_rules import outputs_of
-from .prompt import Node, NodeLink, Prompt
+from .other_packs import chosen_branch
+from .prompt import Node, NodeLink, Prompt, reached
 from .values import UNKNOWN
 from .workload_builder import WorkloadBuilder
 
@@ -42,12 +44,7 @@ def walk(prompt: Prompt, builder: WorkloadBuilder, roots: Iterable[str]) -> set[
             elif link.node_id not in outputs and prompt.has(link.node_id):
                 visits[link.node_id] = _visit(builder, prompt.node(link.node_id))
 
-    needed = set(roots)
-    while roots:
-        fresh = set(needs.get(roots.pop(), ())) - needed
-        needed |= fresh
-        roots += fresh
-    return needed
+    return reached(roots, needs)
 
 
 def _value(outputs: dict[str, list[Any]], link: NodeLink) -> Any:
@@ -68,6 +65,8 @@ def _visit(builder: WorkloadBuilder, node: Node) -> NodeVisit:
             chosen.append(name)
             lazy.remove(name)
 
+    current_pace().check()
+    builder.sign(node, inputs)
     if node.faults:
         builder.faults += node.faults
         return [UNKNOWN] * len(node.outputs)
@@ -80,6 +79,9 @@ def _wanted(node: Node, inputs: dict[str, Any]) -> list[str] | None:
     """The lazy inputs that the node asks for next, or None if that depends on the run."""
     if any(value is UNKNOWN for name, value in inputs.items() if not _is_lazy(node, name)):
         return None
+    if not node.may_be_run:
+        name = chosen_branch(node, inputs)
+        return None if name is None else [name] * (name in node.links and inputs[name] is None)
     try:
         asked = node.call("check_lazy_status", inputs)
         names = [each[0] if isinstance(each, tuple) else each for each in asked or ()]

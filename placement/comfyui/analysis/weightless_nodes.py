@@ -93,7 +93,7 @@ def _given(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> tupl
             continue
         if isinstance(value, int | float) and abs(value) > max(_MAX_SIZE, spec.options.get("max", math.inf)):
             raise StagehandError(
-                f"{node.class_type}: {name} is {value!s:.40}, far above its maximum of "
+                f"{node.title}: {name} is {value!s:.40}, far above its maximum of "
                 f"{spec.options['max']}. Check node {node.links[name].node_id}.",
                 "bad_value",
             )
@@ -103,6 +103,7 @@ def _given(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> tupl
             given[name], text_is_known = "", False
         elif value is not UNKNOWN and not isinstance(value, AuxiliaryModel | Model):
             is_lanczos = isinstance(value, str) and value == "lanczos"  # which needs another library
+            value = 0 if name.startswith("feather") else value  # a loop over pixels, which changes no size
             given[name] = "bilinear" if is_lanczos else value
         elif not spec.required and _KEEPS_SIZE.search(node.class_type):
             complete = False

@@ -1,5 +1,6 @@
 """The workload as it grows while a graph is read."""
 
+import hashlib
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -23,7 +24,7 @@ from ...units import MIB
 from ..build.environment import Environment
 from ..estimate.passes import PassFootprint, float_bytes
 from ..session.queued import LayerExtents
-from .prompt import Node, Prompt
+from .prompt import Node, Prompt, without_seeds
 from .sizes import layer_footprints
 from .values import AuxiliaryModel, Loaded, Model
 
@@ -45,6 +46,10 @@ class WorkloadBuilder:
         self.paths: dict[str, set[str]] = {}  # the files of each managed component
         self.extents: dict[str, LayerExtents] = {}  # and where in them its weights lie
         self.files: set[str] = set()  # every file that was looked at
+        self.signatures: dict[str, str] = {}  # by node: stands for all that leads to it, but for seeds
+        self.unfollowed: dict[str, str] = {}  # the signatures of the nodes that no rule reads
+        self.guessed: set[str] = set()  # those of them that are taken to give what they gave before
+        self._is_complete = True
         self.steps: list[StageFootprint | ReleaseStep] = []
         self._components: dict[str, ComponentFootprint] = {}
         self._used: set[str] = set()
@@ -58,6 +63,19 @@ class WorkloadBuilder:
     def warn(self, node: Node, code: str, message: str) -> None:
         self.warnings.append(Finding(code, message, node.id))
 
+    def warn_of_uncounted(self, node: Node, what: str) -> None:
+        self._is_complete = False
+        self.warn(node, "uncounted_model", f"{node.name} loads {what}, which the plan does not count.")
+
+    def sign(self, node: Node, inputs: dict[str, Any]) -> None:
+        """Shapes are part of it, since a file can change under its name."""
+        given = without_seeds(self.prompt.entry(node.id))
+        for name, link in node.links.items():
+            shape = inputs[name].shape if isinstance(inputs.get(name), torch.Tensor) else None
+            given[name] = self.signatures.get(link.node_id), link.output, shape
+        text = ascii((node.class_type, sorted(given.items())))
+        self.signatures[node.id] = hashlib.sha256(text.encode()).hexdigest()
+
     def add_stage(
         self,
         node: Node,
@@ -65,6 +83,7 @@ class WorkloadBuilder:
         model: Any,
         auxiliaries: Sequence[AuxiliaryModel] = (),
         device: torch.device | None = None,
+        steps: int | None = 1,
     ) -> None:
         """Adds a pass of a model, which may be unknown. A node's like passes make one stage."""
         known = [each.footprint for each in (model, *auxiliaries) if isinstance(each, Model | AuxiliaryModel)]
@@ -82,6 +101,8 @@ class WorkloadBuilder:
             staged=node.class_type.startswith("Stagehand"),
             advice=footprint.advice,
             earlier_bytes=self._small_result_bytes,
+            dtype=footprint.dtype,
+            steps=steps and steps * footprint.windows,
         )
         self._used.update(stage.components)
         self._small_result_bytes = 0
@@ -91,7 +112,9 @@ class WorkloadBuilder:
                 break
             if like.components == stage.components:
                 larger = max(like, stage, key=lambda each: next(iter(each.ways)).peak.padded_bytes)
-                self.steps[index] = replace(larger, earlier_bytes=like.earlier_bytes)
+                self.steps[index] = replace(
+                    larger, earlier_bytes=like.earlier_bytes, steps=(like.steps or 0) + (steps or 0)
+                )
                 return
         self.steps.append(stage)
 
@@ -130,11 +153,13 @@ class WorkloadBuilder:
 
     def workload(self) -> Workload:
         """What has been read. A fault in a node that may not run is only a warning."""
-        limit, needed = Limit(), self.needed
+        limit, needed, guessed = Limit(), self.needed, self.prompt.users_of(self.guessed)
         for node_id in self.limits.keys() & needed:
             limit = limit.and_also(self.limits[node_id])
         steps = (
-            replace(step, certain=step.node_id in needed) if isinstance(step, StageFootprint) else step
+            replace(step, certain=step.node_id in needed and step.node_id not in guessed)
+            if isinstance(step, StageFootprint)
+            else step
             for step in self.steps
         )
         sure = [fault for fault in self.faults if fault.node_id in needed]
@@ -145,6 +170,7 @@ class WorkloadBuilder:
             limit,
             tuple(sure),
             (*self.warnings, *(fault for fault in self.faults if fault.node_id not in needed)),
+            self._is_complete,
         )
 
 

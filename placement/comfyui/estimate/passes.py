@@ -1,12 +1,15 @@
 """What all passes have in common."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
+from ...config import dtype_name
 from ...measures import Peak
+from ...pacing import current_pace
 from ...planning.footprints import Estimate, Way, WorkingMemory
+from ...planning.visits import operations_of
 from ...tracing.tracer import Trace
 from ...units import TIB
 from ..build.twins import Twin
@@ -33,19 +36,39 @@ class PassFootprint:
     advice: str = ""
     result: Hashable = None  # the outline of a text encoder's, or the shape of a VAE's, if it is known
     has_last_resort: bool = False  # ComfyUI may tile it after running out of memory
+    dtype: str = ""  # that it computes in
+    windows: int = 1  # that each step of a sampler takes in turn
 
 
 def describe_pass(twin: Twin, device: torch.device, work: object) -> PassFootprint:
     """Estimates a pass of any kind of model. `work` is a `Sampling`, an `Encoding` or a `VaePass`."""
     footprint: PassFootprint = twin.recipe.kind.describe(twin, device, work)
-    return footprint
+    ways = Ways(lambda: _marked_if_late(footprint.ways))
+    return replace(footprint, ways=ways, dtype=dtype_name(twin.built.compute_dtype))
 
 
-def traced(trace: Trace, way: Way, sure_share: float, result_bytes: int, host_bytes: int) -> WorkingMemory:
-    """The working memory of a trace, `sure_share` of whose tensors are needed whichever kernels run."""
-    least = int(trace.least_bytes * sure_share)
-    sizes = least, result_bytes, host_bytes
-    return WorkingMemory(Estimate.TRACED, way, trace.peak, trace.layers, *sizes, calls=trace.calls)
+def _marked_if_late(ways: Iterable[WorkingMemory]) -> Iterator[WorkingMemory]:
+    """Once a trace has been given up, a way by formula is the last, and no ladder is known to be complete."""
+    pace, way = current_pace(), WorkingMemory()
+    for way in ways:
+        is_last_resort = way.obstacle or (way.way is Way.TILED and way.is_forced)
+        if pace.is_late and (way.estimate is not Estimate.TRACED or is_last_resort):
+            break
+        yield way
+    if pace.is_late:
+        yield replace(way, estimate=Estimate.FORMULA, least_bytes=0, obstacle="", is_late=True)
+
+
+def traced(trace: Trace, way: Way, least_bytes: int, result_bytes: int, host_bytes: int) -> WorkingMemory:
+    memory = WorkingMemory(
+        Estimate.TRACED, way, trace.peak, trace.layers, least_bytes, result_bytes, host_bytes
+    )
+    timed = replace(memory, calls=trace.calls, spills=trace.spills, operations=operations_of(trace.calls))
+    return repeated(timed, trace.passes)
+
+
+def repeated(working: WorkingMemory, times: float) -> WorkingMemory:
+    return replace(working, operations=working.operations * times, passes=working.passes * times)
 
 
 def by_formula(size_bytes: float, way: Way, result_bytes: int, host_bytes: int) -> WorkingMemory:

@@ -16,19 +16,20 @@ from ...config import Slicing
 from ...devices.machine import CPU
 from ...planning.footprints import Estimate, Way, WorkingMemory
 from ...planning.wording import picture_text
-from ...tracing.outline import filled, outline
+from ...tracing.outline import filled, outline, size_bytes
 from ...tracing.tracer import Trace, Tracer
+from .. import compat
 from ..build.twins import Twin
-from .passes import ABSURD_BYTES, PassFootprint, Ways, by_formula, float_bytes, traced
+from .passes import ABSURD_BYTES, PassFootprint, Ways, by_formula, float_bytes, repeated, traced
 from .sliced_ways import Around, sliced_ways
 from .traces import trace
+from .windows import Window
 
 # Around the model's call: the noise, the start, the present and last step, and four sums.
 _SAMPLER_LATENTS = 9
+_SURE_LATENTS = 3  # whatever the sampler: the noise, the start and the result
 # A ControlNet is a copy of up to half the model. It runs whole, and its results stay.
 _CONTROL_RESULTS = 0.5
-# The trace has torch's plain kernels, and ComfyUI has fused ones for GPUs that keep fewer tensors.
-_SURE_ON_GPU = 2 / 3
 _NOT_THE_MODELS = ("control", "gligen", "hooks", "uuid", "model_conds")
 _NEVER_ADVICE = "Set slicing to auto on its sampler, choose a smaller size or batch"
 
@@ -43,6 +44,7 @@ class Sampling:
     has_built_dtype: bool = True  # so that the twin computes as the model does
     slicing: Slicing = Slicing.AUTO
     has_foreign_attention: bool = False
+    window: Window | None = None
 
     @classmethod
     def of(
@@ -60,32 +62,45 @@ class Sampling:
     def is_plain(self) -> bool:
         return not self.control and not self.altered
 
+    def one_window(self) -> "Sampling":
+        """What the model is given in one call."""
+        window, shape = self.window, self.shapes[0]
+        if window is None or not window.cuts(shape):
+            return self
+        conds = tuple(window.cut_cond(cond, shape) for cond in self.conds)
+        return replace(self, shapes=(window.cut(shape), *self.shapes[1:]), conds=conds)
+
 
 def describe_sampling(twin: Twin, device: torch.device, work: Sampling) -> PassFootprint:
-    shape = work.shapes[0]
-    latent_bytes = sum(map(float_bytes, work.shapes))
-    traceable = work.has_built_dtype and work.conds_known and latent_bytes < ABSURD_BYTES // 1024
-
-    sure = 0 if work.altered else 1 if device == CPU else _SURE_ON_GPU
+    seen, latent_bytes = work.one_window(), sum(map(float_bytes, work.shapes))
+    traceable = work.has_built_dtype and work.conds_known and latent_bytes < ABSURD_BYTES
+    # The sampler's latents keep their whole length, and so do the conditions that windows are cut from.
+    latents = _SAMPLER_LATENTS - 1 + len(work.conds)
+    around_bytes = latents * latent_bytes + (0 if seen is work else sum(map(size_bytes, work.conds)))
+    sure_bytes = _SURE_LATENTS * latent_bytes
 
     def measured(way: Way, manner: Hashable = None, around: Around = _as_it_is) -> Trace | None:
         together = way is Way.WHOLE
-        key = ("sample", work.shapes, work.conds, together, manner)
-        return trace(twin, device, key, partial(_step, work, together, around)) if traceable else None
+        key = ("sample", seen.shapes, seen.conds, around_bytes, together, manner)
+        step = partial(_step, seen, around_bytes, together, around)
+        return trace(twin, device, key, step) if traceable else None
 
     def working(way: Way, found: Trace | None) -> WorkingMemory:
         if found:
-            return traced(found, way, sure, latent_bytes, 3 * latent_bytes)
-        batch = shape[0] * (len(work.conds) if way is Way.WHOLE else 1)
-        size_bytes = twin.built.module.memory_required([batch, *shape[1:]])
-        formula = by_formula(size_bytes, way, latent_bytes, 3 * latent_bytes)
-        return replace(formula, least_bytes=3 * latent_bytes)  # noise, start and result
+            models_bytes = 0 if work.altered else max(0, found.held_bytes - around_bytes)
+            return traced(found, way, sure_bytes + models_bytes, latent_bytes, 3 * latent_bytes)
+        batch, *sizes = seen.shapes[0]
+        batch *= len(work.conds) if way is Way.WHOLE else 1
+        formula_bytes = twin.built.module.memory_required([batch, *sizes])
+        return replace(by_formula(formula_bytes, way, latent_bytes, 3 * latent_bytes), least_bytes=sure_bytes)
 
     def with_control(way: WorkingMemory, uncut: WorkingMemory) -> WorkingMemory:
         if not work.control or way.estimate is not Estimate.TRACED:
             return way
         results_bytes = int(uncut.peak.tensor_bytes * _CONTROL_RESULTS)
-        return replace(way, peak=way.peak.plus(results_bytes).or_more(uncut.peak))
+        return repeated(
+            replace(way, peak=way.peak.plus(results_bytes).or_more(uncut.peak)), 1 + _CONTROL_RESULTS
+        )
 
     def ways() -> Iterator[WorkingMemory]:
         uncut_ways = (Way.WHOLE, Way.SPLIT)[: 1 + (len(work.conds) > 1)]
@@ -102,21 +117,27 @@ def describe_sampling(twin: Twin, device: torch.device, work: Sampling) -> PassF
                 yield replace(with_control(each, uncut), is_asked_for=is_asked_for)
 
     advice = _NEVER_ADVICE if work.slicing is Slicing.NEVER else ""
-    return PassFootprint("sample", f"Sampling {_size_text(shape)}", Ways(ways), advice)
+    title = f"Sampling {_size_text(work.shapes[0], twin.built.module.latent_format)}"
+    windows = work.window.count(work.shapes[0]) if work.window and seen is not work else 1
+    return PassFootprint("sample", title, Ways(ways), advice, windows=windows)
 
 
 def _as_it_is(patcher: Any, tracer: Tracer) -> AbstractContextManager[Any]:
     return nullcontext()
 
 
-def _size_text(shape: Sequence[int]) -> str:
-    batch = f"{shape[0]} of " if shape[0] > 1 else ""
-    if len(shape) < 4:
-        return f"{batch}a latent of length {shape[-1]}"
-    return f"{batch}a {picture_text(math.prod(shape[2:-2]), *shape[-2:])} latent"
+def _size_text(shape: Sequence[int], latent_format: Any) -> str:
+    batch, name = f"{shape[0]} of " if shape[0] > 1 else "", type(latent_format).__name__
+    if len(shape) < 4 or "Audio" in name:
+        return batch + ("sound" if "Audio" in name or "Music" in name else "a 3D shape")
+    in_time, in_space = compat.latent_ratios(latent_format)
+    frames = (math.prod(shape[2:-2]) - 1) * in_time + 1
+    return batch + picture_text(frames, shape[-2] * in_space, shape[-1] * in_space)
 
 
-def _step(work: Sampling, together: bool, around: Around, patcher: Any, tracer: Tracer) -> Any:
+def _step(
+    work: Sampling, around_bytes: int, together: bool, around: Around, patcher: Any, tracer: Tracer
+) -> Any:
     """What `comfy.samplers` does around the model, less the parts that touch the running job's state."""
     model = patcher.model
     given = [{**filled(cond), "model_conds": {}} for cond in work.conds]
@@ -124,7 +145,8 @@ def _step(work: Sampling, together: bool, around: Around, patcher: Any, tracer: 
     x = torch.zeros(work.shapes[0])
     if len(work.shapes) > 1:
         x = comfy.utils.pack_latents([torch.zeros(shape) for shape in work.shapes])[0]
-    held = [torch.empty_like(x) for _ in range(_SAMPLER_LATENTS - 1 + len(work.conds))]
+    held = [torch.empty_like(x)]
+    held.append(torch.empty(around_bytes - float_bytes(x.shape), dtype=torch.uint8))
     model.latent_shapes = shapes = [torch.Size(shape) for shape in work.shapes]
     extras = {"latent_image": held[0], "denoise_mask": None, "seed": 0, "latent_shapes": shapes}
     encoded = comfy.samplers.encode_model_conds(model.extra_conds, given, x, CPU, "positive", **extras)
@@ -144,6 +166,7 @@ def _step(work: Sampling, together: bool, around: Around, patcher: Any, tracer: 
 
     sigma = torch.ones(x.shape[0])
     distinct = {outline([[cond.cond for cond in each.values()] for each in b]): b for b in batches}
+    tracer.passes = len(batches) / len(distinct)
     with around(patcher, tracer) as findings:
         for batch in distinct.values():
             options = {

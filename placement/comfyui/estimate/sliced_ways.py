@@ -14,8 +14,9 @@ from ...planning.footprints import Estimate, Way, WorkingMemory
 from ...slices.evaluator import Caller, Evaluator, Slices
 from ...slices.expression import CannotSlice
 from ...slices.shelf import Shelf
-from ...slices.sliced_pass import SlicedPass, calls_replaced
+from ...slices.sliced_pass import SlicedPass
 from ...tracing.outline import filled
+from ...tracing.replaced_calls import calls_replaced
 from ...tracing.tracer import Trace, Tracer
 from ..build.twins import Twin
 from .sliced_calls import call_in_slices, obstacle_of, sliced_layers
@@ -59,7 +60,6 @@ def sliced_ways(
             filling_bytes=shelf_bytes,
             piece=slices,
             slice_tokens=findings["tokens"],
-            spills=[Spill(*each) for each in findings["spills"]],
             obstacle=findings["obstacle"],
         )
 
@@ -116,7 +116,7 @@ def _rehearsed(
             yield findings
     except CannotSlice as error:
         findings["failure"] = str(error)
-    findings |= {"shelf_bytes": shelf.size_bytes, "spills": caller.spills}
+    findings["shelf_bytes"] = shelf.size_bytes
 
 
 class _TracedShelf(Shelf):
@@ -143,7 +143,6 @@ class _Rehearsal(Caller):
 
     def __init__(self, tracer: Tracer, shelf: _TracedShelf) -> None:
         self._tracer, self._shelf = tracer, shelf
-        self.spills: list[tuple[int, int, int]] = []
 
     def hold(self, layer: str) -> None:
         self._tracer.hold(layer)
@@ -156,7 +155,7 @@ class _Rehearsal(Caller):
         operations, copied_bytes = self._tracer.operations, self._shelf.copied_bytes
         yield
         if size_bytes := int(self._shelf.copied_bytes - copied_bytes):
-            self.spills.append((self._tracer.operations - operations, size_bytes, slices))
+            self._tracer.spills.append(Spill(self._tracer.operations - operations, size_bytes, slices))
 
     def standing_for(self, slices: float) -> AbstractContextManager[None]:
         return self._tracer.repeated(slices)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import comfy.model_management as management
@@ -11,8 +11,11 @@ from comfy_execution.utils import get_executing_context
 
 from ...caches import CacheId
 from ...devices.machine import CPU
+from ...pacing import OutOfTime, current_pace
 from ...runtime.layer import Layer
 from ...tracing.kernels import Kernels
+from ...tracing.memo import Memo
+from ...tracing.repeated_blocks import NotRepeating
 from ...tracing.tracer import Trace, Tracer
 from ...tracing.weightless import apart
 from ...weights.file import raising_read_faults
@@ -26,6 +29,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _TRACES = CacheId[Trace | None](256)
+_MEMOS = CacheId[dict[Hashable, Memo]](len(Kernels), is_large=True)
+_MAX_MEMOS = 10_000
 
 
 def kernels_of(twin: Twin, device: torch.device) -> Kernels:
@@ -42,23 +47,35 @@ def trace(
     """Traces `one_pass`, which gets the twin's patcher, CLIP or VAE. None if the model cannot be traced."""
     kernels, is_stock = kernels_of(twin, device), twin.recipe.is_stock
 
-    def run(built: Built) -> Trace:
-        tracer = Tracer(kernels)
+    def attempt(built: Built, repeating: torch.nn.Module | None) -> Trace:
+        memos = twin.caches[_MEMOS].get_or_make(kernels, dict)
+        if len(memos) > _MAX_MEMOS:
+            memos.clear()
+        tracer = Tracer(kernels, memos)
         modules = {layer.name: module for layer in built.layers if (module := layer.module()) is not None}
         with _without_casts(() if is_stock else built.layers, tracer.on_gpu):
-            return tracer.run(modules, lambda: one_pass(built.stock, tracer))
+            return tracer.run(modules, lambda: one_pass(built.stock, tracer), repeating)
+
+    def run(built: Built) -> Trace:
+        with suppress(NotRepeating):
+            return attempt(built, built.module)
+        return attempt(built, None)
 
     return study(twin, _TRACES, (kernels, is_stock, key), run)
 
 
 def study(twin: Twin, cache: CacheId[T | None], key: Hashable, run: Callable[[Built], T]) -> T | None:
-    """Gives what `run` finds by running the twin, once for each key. None if it fails."""
+    """Gives what `run` finds by running the twin, once for each key. None if it fails, or is too late."""
     is_in_job = get_executing_context() is not None
 
     @raising_read_faults()  # and does not remember that as a model that cannot be traced
     def make() -> T | None:
         try:
-            with apart(), nullcontext() if is_in_job else _deaf_to_cancel(twin.built.module):
+            with (
+                current_pace().with_fallback(),
+                apart(),
+                nullcontext() if is_in_job else _deaf_to_cancel(twin.built.module),
+            ):
                 return run(twin.built)
         except management.InterruptProcessingException:
             raise
@@ -68,6 +85,8 @@ def study(twin: Twin, cache: CacheId[T | None], key: Hashable, run: Callable[[Bu
 
     try:
         return twin.caches[cache].get_or_make((twin.trace_key, key), make)
+    except OutOfTime:
+        return None
     except management.InterruptProcessingException:
         if is_in_job:
             raise

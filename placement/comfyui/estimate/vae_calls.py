@@ -59,9 +59,14 @@ def _scaled(ratios: Any, axis: int, size: int, up: bool = True) -> int:
     return int(ratio(size) if callable(ratio) else size * ratio if up else size / ratio)
 
 
+def works_frame_by_frame(model: Any) -> bool:
+    """Whether it goes through a video in pieces of one length, however long that is."""
+    return type(model).__module__.startswith("comfy.ldm.wan.")
+
+
 def run(model: Any, decoding: bool, x: torch.Tensor, emit: Emit) -> None:
     """Runs the model and gives `emit` the result, in pieces along time if the model makes it so."""
-    if not decoding or not type(model).__module__.startswith("comfy.ldm.wan."):
+    if not decoding or not works_frame_by_frame(model):
         emit(model.decode(x) if decoding else model.encode(x))
         return
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import chain
 
 import torch
 from comfy.ldm.modules.diffusionmodules.model import pytorch_attention
@@ -27,17 +28,17 @@ from .. import compat
 from ..build.recipes import Built
 from ..build.twins import Twin
 from . import vae_calls
-from .passes import ABSURD_BYTES, PassFootprint, Ways, by_formula, float_bytes, traced
+from .passes import ABSURD_BYTES, PassFootprint, Ways, by_formula, float_bytes, repeated, traced
 from .traces import kernels_of, study, trace
 
 _WHEN_UNCUT = "Set tiling to auto, choose another device"
-_SURE_ON_GPU = 0.9
 _STOCK_TILED_COPIES = 4  # of the result, while ComfyUI blends its tiles
 _FRAME_COPIES = 3  # of one frame, on its way to the output
 _BAND_COUNTS = sorted(factor << shift for factor in (2, 3) for shift in range(12))
 _LEAST_ROWS = 16  # below this the halos cost more than the bands save
 _LEAST_ROWS_IN_RAM = 8
 _SHORT = 3  # latent frames, by which a causal model's caches are full
+_PROBES = (5, 7)  # latent frames, from which a long video's memory is extrapolated
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class VaePass:
     may_cut: bool = True  # False for `tiling=never`
     is_own: bool = True  # from a Stagehand Loader
     is_as_built: Callable[[], bool] = lambda: True  # asked only when bands are wanted, since it is slow
+    will_run: bool = True  # or its ways are only for a plan, and need not be ones that can be followed
 
 
 @dataclass(frozen=True)
@@ -116,10 +118,26 @@ class _VaeEstimator:
         self._is_plain = len(self._shape) > 3 and vae.extra_1d_channel is None and not tiles_itself
         self._expected = vae_calls.shape_by_ratios(vae, work.decoding, self._shape)
 
+    def _probes(self, shape: tuple[int, ...]) -> tuple[list[tuple[int, ...]], float]:
+        """The shapes to study for this one, and how far along the line through them it lies."""
+        if (
+            self._work.will_run
+            or len(shape) < 5
+            or not vae_calls.works_frame_by_frame(self._twin.built.module)
+        ):
+            return [shape], 0
+        near, far = (
+            n if self._work.decoding else len(vae_calls.pixel_span(self._vae, -3, range(n))) for n in _PROBES
+        )
+        if shape[2] <= near + far:
+            return [shape], 0
+        return [(*shape[:2], n, *shape[3:]) for n in (near, far)], (shape[2] - near) / (far - near)
+
     @cached_property
     def result_shape(self) -> tuple[int, ...] | None:
         """The result's shape with channels second, as the model gives it."""
-        found = None if self._work.tile and self._expected else self._trace(self._shape)
+        is_whole = not self._work.tile and len(self._probes(self._shape)[0]) == 1
+        found = self._trace(self._shape) if is_whole or not self._expected else None
         return found.result.shape if found and isinstance(found.result, Blank) else self._expected
 
     @property
@@ -146,14 +164,14 @@ class _VaeEstimator:
             frames = [min(size, tile.frames or size) for size in self._shape[2:-2]]
             sides = [min(size, tile.side) for size in self._shape[-2:]]
             shape = (*self._item[:2], *frames, *sides) if len(self._shape) > 3 else self._item
-            yield self._in_one_call(Way.TILED, shape)
+            yield repeated(self._in_one_call(Way.TILED, shape), math.prod(self._shape) / math.prod(shape))
             return
         yield (one := self._in_one_call(Way.WHOLE, self._shape))
         if self._item != self._shape:
-            yield (one := self._in_one_call(Way.SPLIT, self._item))
+            yield (one := repeated(self._in_one_call(Way.SPLIT, self._item), self._shape[0]))
         if self.can_cut and (result := self.result_shape) and float_bytes(result) < ABSURD_BYTES:
-            yield from self._in_bands(result)
-            yield from self._in_tiles(result, one)
+            for way in chain(self._in_bands(result), self._in_tiles(result, one)):
+                yield replace(way, operations=one.operations, passes=self._shape[0])
 
     def _in_one_call(self, way: Way, shape: tuple[int, ...]) -> WorkingMemory:
         work, vae = self._work, self._vae
@@ -162,8 +180,8 @@ class _VaeEstimator:
             working = by_formula(self._formula(shape), way, result, 0)
         else:
             # After running out of memory on a GPU, ComfyUI tries tiles of its own.
-            sure = 1 if self._device == CPU else 0 if work.may_cut and not work.tile else _SURE_ON_GPU
-            working = traced(found, way, sure, result, 0)
+            is_sure = self._device == CPU or not work.may_cut or bool(work.tile)
+            working = traced(found, way, found.held_bytes * is_sure, result, 0)
 
         is_chunked = compat.has_chunked_io(vae.first_stage_model)
         is_video = work.decoding and len(shape) == 5 and self._is_plain and not is_chunked
@@ -180,10 +198,13 @@ class _VaeEstimator:
         return replace(working, host_bytes=host, filling_bytes=0 if way is Way.WHOLE else result)
 
     def _in_bands(self, result: tuple[int, ...]) -> Iterator[WorkingMemory]:
-        key, on_cpu = (self._work.decoding, self._item), self._device == CPU
+        (shapes, share), on_cpu = self._probes(self._item), self._device == CPU
         if not self._work.is_as_built():
             return
-        if not (banding := study(self._twin, _BANDINGS, key, self._record)):
+        keys = ((self._work.decoding, shape) for shape in shapes)
+        bandings = [study(self._twin, _BANDINGS, key, partial(self._record, key[1])) for key in keys]
+        banding, far = bandings[0], bandings[-1]
+        if banding is None or far is None:
             return
         height = banding.schedule.height
         heights = list(dict.fromkeys(-(-height // count) for count in _BAND_COUNTS))
@@ -194,7 +215,8 @@ class _VaeEstimator:
             choices += [Bands(rows, in_ram=True) for rows in lower]
         pictured = result if self._work.decoding else self._shape
         for bands in choices:
-            need = banding.need(bands.rows, kernels_of(self._twin, self._device))
+            kernels = kernels_of(self._twin, self._device)
+            need = banding.need(bands.rows, kernels).towards(far.need(bands.rows, kernels), share)
             working = WorkingMemory(
                 Estimate.TRACED,
                 Way.BANDED,
@@ -245,10 +267,10 @@ class _VaeEstimator:
         host = result + _FRAME_COPIES * frame_bytes + waiting_bytes
         return replace(working, piece=piece, result_bytes=result, host_bytes=host, filling_bytes=host)
 
-    def _record(self, built: Built) -> _Banding:
+    def _record(self, shape: tuple[int, ...], built: Built) -> _Banding:
         one_pass = partial(vae_calls.run, built.module, self._work.decoding)
         with vae_calls.attention_replaced(built.module, lambda live: pytorch_attention):
-            return _Banding(schedule(record(built.module, self._item, built.compute_dtype, one_pass)))
+            return _Banding(schedule(record(built.module, shape, built.compute_dtype, one_pass)))
 
     def _formula(self, shape: tuple[int, ...]) -> float:
         vae = self._vae
@@ -258,7 +280,11 @@ class _VaeEstimator:
     def _trace(self, shape: tuple[int, ...]) -> Trace | None:
         if float_bytes(self._expected or shape) > ABSURD_BYTES:
             return None
-        return self._trace_of_any_size(shape)
+        shapes, share = self._probes(shape)
+        near, far = self._trace_of_any_size(shapes[0]), self._trace_of_any_size(shapes[-1])
+        if near is None or far is None or near is far:
+            return near and far
+        return replace(near.towards(far, share), passes=shape[2] / shapes[0][2])
 
     def _trace_of_any_size(self, shape: tuple[int, ...]) -> Trace | None:
         key = self._work.decoding, self._work.is_own, shape

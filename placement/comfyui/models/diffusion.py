@@ -19,6 +19,7 @@ from ..build.twins import Twin
 from ..estimate.passes import describe_pass
 from ..estimate.sampling import Sampling
 from ..estimate.sliced_calls import has_foreign_attention
+from ..estimate.windows import Window
 from ..memory import MORE_THAN_ANY_DEVICE
 from ..session.activation import announced
 from ..session.managed import AnnouncedPass, residencies_of
@@ -100,10 +101,11 @@ class _Announcer:
             work,
             has_built_dtype=compute_dtype_of(patcher) == self._built_dtype,
             slicing=SLICING.get(),
+            window=Window.of(options),
             has_foreign_attention=has_foreign_attention(options.get("transformer_options", {})),
         )
         footprint = describe_pass(Twin(self._recipe, SESSION.caches), patcher.load_device, work)
-        return AnnouncedPass(footprint, auxiliaries_of(guider))
+        return AnnouncedPass(footprint, auxiliaries_of(guider), is_plain=work.is_plain)
 
 
 def _is_altered(patcher: Any) -> bool:

@@ -16,7 +16,8 @@ from ...planning.footprints import WorkingMemory
 from ...slices.evaluator import Caller, Evaluator, Slices
 from ...slices.expression import CannotSlice
 from ...slices.shelf import CudaShelf, Shelf
-from ...slices.sliced_pass import SlicedPass, calls_replaced
+from ...slices.sliced_pass import SlicedPass
+from ...tracing.replaced_calls import calls_replaced
 from ..compat import is_out_of_memory
 from ..estimate.sliced_calls import call_in_slices, has_foreign_attention, obstacle_of, sliced_layers
 from ..session.activation import activate
@@ -36,6 +37,7 @@ class Steps(Caller):
 
     def take(self, model: torch.nn.Module, step: Callable[[], Any]) -> Any:
         """`step` calls the model once for each batch of conditions."""
+        self._current.steps += 1
         while True:
             try:
                 if not (self._can_slice and (slices := self._current.working.piece)):
@@ -125,7 +127,7 @@ class Steps(Caller):
         message = "Stagehand: %s ran out of memory, so the step is repeated %s."
         log.warning(message, current.footprint.title, lower.way.value)
         before_bytes = current.bytes_on(device)
-        current.chosen, self._shelf = lower, None
+        current.chosen, current.is_plain, self._shelf = lower, False, None
         # The plan was too hopeful, so weights must not take all the room that the lower way leaves.
         current.margin_bytes += max(0, before_bytes - current.bytes_on(device)) // 2
         residency.unbind()

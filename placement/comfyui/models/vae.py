@@ -159,6 +159,7 @@ class StagedVAE(comfy.sd.VAE):
             if not current.footprint.has_last_resort:
                 raise MemoryError
             _note_out_of_memory(Way.TILED)
+            current.is_plain = False
 
         with self.patcher.loaded():
             return stock(with_fallback_hook(self, before_stocks_tiles))
@@ -167,6 +168,7 @@ class StagedVAE(comfy.sd.VAE):
         residency, device, failed = self.patcher.residency, self.device, current.working
         title, name = current.footprint.title, survey().name_of(device)
         _note_out_of_memory(Way.WHOLE)
+        current.is_plain = False
         residency.unbind()
         SESSION.ledger.backend.return_memory()
         freed_own = SESSION.ledger.evict(device, 1 << 60, keep=residency)

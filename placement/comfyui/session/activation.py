@@ -15,6 +15,7 @@ from ...planning.stage_plan import StagePlan
 from ...runtime.meter import used_bytes
 from ..estimate.passes import PassFootprint, by_formula
 from ..memory import free_memory, on_device
+from .learning import rates_for, timed_activation, timed_pass
 from .managed import AnnouncedPass, ManagedResidency, residencies_of
 from .proxies import list_proxies
 from .run import Run
@@ -37,7 +38,11 @@ def announced(
         return
     residency.announced = current
     try:
-        with SESSION.measuring(run, current.footprint.kind), on_device(device):
+        with (
+            SESSION.measuring(run, current.footprint.kind),
+            on_device(device),
+            timed_pass(run, residency, device, current),
+        ):
             yield current
     finally:
         residency.announced = None
@@ -46,18 +51,25 @@ def announced(
 def activate(residency: ManagedResidency, device: torch.device, weights_allowance: float) -> None:
     """Plans the announced pass and moves the weights. `weights_allowance` is what ComfyUI would let a stock
     model add on the device."""
-    run, ledger = SESSION.begin_run(residency.limit), SESSION.ledger
+    run = SESSION.begin_run(residency.limit)
     current = residency.announced or _implied_pass(residency, device, weights_allowance)
+    with timed_activation(residency, current):
+        _activate(run, residency, device, current)
+
+
+def _activate(run: Run, residency: ManagedResidency, device: torch.device, current: AnnouncedPass) -> None:
+    ledger = SESSION.ledger
     auxiliaries = [each for each in current.auxiliaries if each.load_device == device != CPU]
     auxiliary_bytes = sum(max(0, each.model_size() - each.loaded_size()) for each in auxiliaries)
     _clear_other_cards(residency, device)
     _clear_to_limit(residency, device, current)
 
     ways = [current.chosen] if current.chosen else current.footprint.ways
-    plan = residency.plan_stage(device, ways, auxiliary_bytes + current.margin_bytes)
+    rates = rates_for(run, device, current).for_placement
+    plan = residency.plan_stage(device, ways, auxiliary_bytes + current.margin_bytes, rates)
     if current.chosen is None or plan.refusal:
         _tell(run, residency, device, current.footprint, plan)
-    current.chosen = plan.working
+    current.chosen, current.plan = plan.working, plan
     if run.stage:
         run.stage.measure(plan.peak_bytes.keys())
         run.stage.stop_reading_ahead()
@@ -104,8 +116,8 @@ def _tell(
 ) -> None:
     machine, title, advice = run.machine, footprint.title, footprint.advice
     notes = [wording.shortfall_finding(each, title, advice, machine, None) for each in plan.shortfalls]
-    if plan.refusal:
-        raise StagehandError(notes[0].message, notes[0].code)
+    if plan.refusal and not run.plan.is_forced:
+        raise StagehandError(f"{notes[0].message} {wording.OVERRIDE}", notes[0].code)
     if plan.working.is_forced:
         notes.append(wording.way_finding(plan.working, title, device, machine, None))
     if plan.working.obstacle:

@@ -11,7 +11,7 @@ import torch
 
 from ...devices.machine import CPU
 from ...planning.footprints import WorkingMemory
-from ...planning.stage_plan import unbounded
+from ...planning.stage_plan import StagePlan, unbounded
 from ...runtime.residency import Residency
 from ..build.execution_device import DeviceChoice
 from ..estimate.passes import PassFootprint
@@ -27,6 +27,13 @@ class AnnouncedPass:
     auxiliaries: Sequence[Any] = ()  # the patchers of models that work beside it, such as ControlNets
     chosen: WorkingMemory | None = None
     margin_bytes: int = 0  # to leave free on the device, after memory has run out
+    # What is needed to learn this machine's rates from it:
+    is_plain: bool = True  # it does the work that its plan has, no more and no less
+    plan: StagePlan | None = None
+    steps: int = 0
+    activation_s: float = 0
+    loading_s: float = 0
+    loaded_bytes: int = 0
 
     @property
     def working(self) -> WorkingMemory:

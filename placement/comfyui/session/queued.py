@@ -40,6 +40,8 @@ class QueuedPlan:
     limit: Limit = field(default_factory=Limit)
     stock_stages: StockStages = field(default_factory=dict)
     upcoming: Sequence[Upcoming] = ()
+    unfollowed: Mapping[str, str] = field(default_factory=dict)  # the signatures of such nodes, by id
+    is_forced: bool = False  # no stage is refused for memory
 
     def fingerprint(self, loader_id: str) -> str:
         """A Loader's fingerprint. One that the plan could not follow changes with the Policy."""

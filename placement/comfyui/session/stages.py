@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..compat import drop_cast_buffers
 from .managed import residencies_of
 from .state import SESSION
 
@@ -16,6 +17,7 @@ def stage(kind: str, patcher: object) -> Iterator[None]:
     residencies = residencies_of(patcher)
     run = SESSION.begin_run(residencies[0].limit if residencies else None)
     SESSION.offload(keep=residencies)
+    drop_cast_buffers()
     with SESSION.measuring(run, kind):
         try:
             yield

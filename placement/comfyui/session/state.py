@@ -3,10 +3,10 @@
 import logging
 import threading
 from collections.abc import Collection, Container, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import comfy.model_management as management
+import folder_paths
 import server
 from comfy_execution.utils import get_executing_context
 
@@ -15,13 +15,17 @@ from ...config import Limit
 from ...runtime.ledger import Ledger
 from ...runtime.report import RunReport
 from ..build.folders import ModelFolders
+from ..compat import drop_cast_buffers
 from ..memory import survey
 from ..queue import executing_node_id, running_prompts
+from .analyzer_thread import AnalyzerThread
 from .backend import ComfyMemory
 from .managed import ManagedResidency
 from .proxies import unlist_idle_proxies
 from .queued import QueuedPlan
+from .rate_file import RateFile
 from .run import OpenStage, Run
+from .seen_outputs import SeenOutputs
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +39,9 @@ class Session:
         self.ledger: Ledger[ManagedResidency] = Ledger(ComfyMemory())
         self.caches = Caches()
         self.folders = ModelFolders(self.caches)
-        # Analyses take turns, off the server's event loop. The thread starts with the first.
-        self.analyzer = ThreadPoolExecutor(1, thread_name_prefix="analyzer")
+        self.analyzer = AnalyzerThread()
+        self.rates = RateFile(folder_paths.get_user_directory)
+        self.seen_outputs = SeenOutputs()
         self.reports: LruCache[RunReport] = LruCache(KEPT_REPORTS)  # by prompt id
         self.run: Run | None = None
         self._queued: LruCache[QueuedPlan] = LruCache(_MAX_QUEUED)
@@ -66,6 +71,7 @@ class Session:
             if self.run is not run:
                 return
             self.run = None
+        self.rates.save()
         if run.report.stages:
             log.info("Stagehand: peak memory of run %s\n%s", run.prompt_id, run.report.table())
 
@@ -76,6 +82,7 @@ class Session:
             yield
             return
         self.reports.put(run.prompt_id, run.report)
+        self.seen_outputs.look_at(run.plan.unfollowed)
         run.stage = stage = OpenStage(run, self.ledger, executing_node_id(), kind)
         try:
             yield
@@ -110,6 +117,7 @@ class Session:
         plan, last = self._queued.pop(prompt_id), self.run
         if last and last.prompt_id == prompt_id and plan is None:
             return last
+        drop_cast_buffers()
         run = Run(prompt_id, survey(), plan or QueuedPlan(), plan.limit if plan else Limit())
         with self._lock:
             if last:

@@ -179,7 +179,7 @@ def test_a_picture_outside_the_input_folder_is_not_opened(comfy, photo):
         assert stage(plan(job.graph, encoded), "vae_encode")["estimate"] == "unknown"
 
 
-@pytest.mark.parametrize("switch", ["TestSwitch", "ComfySwitchNode"])
+@pytest.mark.parametrize("switch", ["LazySwitchKJ", "ComfySwitchNode"])
 def test_a_branch_that_is_not_selected_never_blocks(comfy, switch):
     needs(switch)
 
@@ -201,7 +201,7 @@ def test_a_branch_that_is_not_selected_never_blocks(comfy, switch):
 def test_a_missing_file_behind_a_switch_that_is_off_does_not_block(comfy):
     job = Job("wan", DISK)
     absent = add_loader(job.graph, ["absent.safetensors"])
-    job.model = job.graph.add("TestSwitch", switch=False, on_false=job.model, on_true=absent)[0]
+    job.model = job.graph.add("LazySwitchKJ", switch=False, on_false=job.model, on_true=absent)[0]
     assert comfy.digest(*job.latent()) == comfy.reference(*Job("wan", STOCK).latent())
 
 

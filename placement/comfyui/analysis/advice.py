@@ -1,0 +1,187 @@
+"""What to change in a graph. Each piece of advice has been checked by planning the changed graph."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ...caches import CacheId
+from ...config import Role
+from ...devices.machine import CPU, Machine
+from ...errors import MEMORY_CODES, Finding
+from ...pacing import OutOfTime, current_pace
+from ...planning.budget import usable_bytes
+from ...planning.plan import Advice, Change, Plan
+from ...planning.timing import Bottleneck
+from ...planning.verdict import Verdict, worst
+from ...units import MIB, time_text
+from ..session.state import SESSION
+from .analyzer import Analysis, analyze
+from .prompt import Prompt
+from .remedies import Remedies, Remedy, Scale
+from .sizes import identity
+
+_WORTH_A_CHANGE = 0.9  # of the time
+_SAME_BYTES = 32 * MIB
+_UNFINISHED = Finding("out_of_time", "There was no time to check all advice. Plan again to go on from here.")
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    strain: Verdict
+    seconds: float | None
+    vae_bytes: int
+
+    @classmethod
+    def of(cls, plan: Plan) -> "_Outcome":
+        """Its strain is the verdict of what is known, since no change makes an unknown stage fit."""
+        known = (stage.verdict for stage in plan.stages if stage.verdict is not Verdict.UNKNOWN)
+        vaes = (each.footprint for each in plan.components if each.footprint.role == Role.VAE.value)
+        strain = Verdict.BLOCKED if plan.blockers else worst(known)
+        return cls(
+            strain, plan.duration.seconds if plan.duration else None, sum(each.weight_bytes for each in vaes)
+        )
+
+
+# So that a search which ran out of time goes on where it was.
+_OUTCOMES = CacheId[_Outcome](512)
+
+
+def advised(graph: Any, machine: Machine | None, analysis: Analysis) -> Analysis:
+    plan, pace = analysis.plan, current_pace()
+    if pace.is_late or any(each.code not in MEMORY_CODES for each in plan.blockers):
+        return analysis
+    adviser = _Adviser(graph, machine, analysis)
+    with suppress(OutOfTime):
+        adviser.search()
+    warnings = (*plan.warnings, _UNFINISHED) if pace.is_late else plan.warnings
+    return replace(analysis, plan=replace(plan, advice=tuple(adviser.advice), warnings=warnings))
+
+
+def changed(graph: Any, changes: Sequence[Change]) -> Any:
+    graph = dict(graph)
+    for change in changes:
+        entry = graph[change.node_id]
+        graph[change.node_id] = {**entry, "inputs": {**entry["inputs"], change.input: change.value}}
+    return graph
+
+
+class _Adviser:
+    def __init__(self, graph: Any, machine: Machine | None, analysis: Analysis) -> None:
+        self._graph, self._machine, self._analysis = graph, machine, analysis
+        self._now = _Outcome.of(analysis.plan)
+        self.advice: list[Advice] = []
+
+    def search(self) -> None:
+        """Ranks what keeps the picture first, then what makes less of it, then what changes it."""
+        plan = self._analysis.plan
+        strained = [each for each in plan.stages if each.verdict not in (Verdict.FITS, Verdict.UNKNOWN)]
+        for goal in (Verdict.FITS, Verdict.TIGHT):
+            if goal.rank < self._now.strain.rank and not self.advice:
+                self._to_fit(goal, self._remedies([each.footprint.node_id for each in strained]))
+        slowed = [
+            stage.footprint.node_id
+            for stage in plan.stages
+            if stage.duration and stage.streamed_bytes and stage.duration.bottleneck is not Bottleneck.COMPUTE
+        ]
+        if not strained and slowed and self._now.seconds:
+            self._to_speed_up(self._now.seconds, self._remedies(slowed))
+
+    def _remedies(self, node_ids: Sequence[str]) -> Remedies:
+        """A limit holds for the whole run, wherever it is connected."""
+        prompt = Prompt(self._graph)
+        limits = (*prompt.ids_of("StagehandVRAMLimit"), *prompt.ids_of("StagehandPolicy"))
+        return Remedies(prompt, prompt.sources_of(node_ids) | set(limits).intersection(self._analysis.needed))
+
+    def _limits(self, remedies: Remedies) -> list[Scale]:
+        machine = self._analysis.plan.machine
+        vram_bytes = max((card.total_bytes or 0 for card in machine.visible.values()), default=0)
+        return list(remedies.limits(vram_bytes, machine.host.size_bytes))
+
+    def _to_fit(self, goal: Verdict, remedies: Remedies) -> None:
+        def works(together: Sequence[Remedy]) -> bool:
+            outcome = self._outcome(together)
+            return outcome.strain.rank <= goal.rank and outcome.vae_bytes == self._now.vae_bytes
+
+        def try_each(alone: Iterator[Remedy]) -> None:
+            for remedy in alone:
+                if works([remedy]):
+                    self._note([remedy], "")
+
+        limits, sizes = self._limits(remedies), remedies.sizes()
+        try_each(remedies.settings())
+        for scale in (*limits, *sizes):
+            self._mildest([], scale, works)
+        try_each(remedies.narrower_weights())
+
+        # Nothing is enough alone, so each is added to those before it.
+        together = [*remedies.settings(), *(scale.at(0) for scale in limits)]
+        if not self.advice and len(together) > 1 and works(together):
+            self._note(together, "")
+        for scale in sizes:
+            if together and not self.advice:
+                self._mildest(together, scale, works)
+            together = [*together, scale.at(0)]
+
+    def _mildest(self, beside: list[Remedy], scale: Scale, works: Callable[[Sequence[Remedy]], bool]) -> None:
+        """Bisects. If time runs out, the mildest so far is noted."""
+        good, bad = -1, scale.count
+        try:
+            while bad - good > 1:
+                middle = (good + bad) // 2
+                good, bad = (middle, bad) if works([*beside, scale.at(middle)]) else (good, middle)
+        finally:
+            if good >= 0:
+                self._note([*beside, scale.at(good)], scale.mildest if bad - good == 1 else "")
+
+    def _to_speed_up(self, seconds: float, remedies: Remedies) -> None:
+        limits = (scale.at(0) for scale in self._limits(remedies))
+        for remedy in (*remedies.settings(), *limits, *remedies.narrower_weights()):
+            outcome = self._outcome([remedy])
+            is_sound = outcome.strain is Verdict.FITS and outcome.vae_bytes == self._now.vae_bytes
+            if is_sound and outcome.seconds and outcome.seconds <= _WORTH_A_CHANGE * seconds:
+                saving = f"That saves about {time_text(seconds - outcome.seconds)} of {time_text(seconds)}."
+                self.advice.append(Advice(f"{_sentence([remedy])}. {saving}", remedy.changes))
+
+    def _note(self, remedies: Sequence[Remedy], remark: str) -> None:
+        outcome = self._outcome(remedies)
+        fit = "fits" if outcome.strain is Verdict.FITS else "just fits"
+        time = f", in about {time_text(outcome.seconds)}" if outcome.seconds else ""
+        subject = "what is known of the run" if self._has_unknown_stage else "the run"
+        message = f"{_sentence(remedies)}{remark and ', '}{remark}. Then {subject} {fit}{time}."
+        self.advice.append(Advice(message, _changes(remedies)))
+
+    @property
+    def _has_unknown_stage(self) -> bool:
+        plan = self._analysis.plan
+        return not plan.is_complete or any(stage.verdict is Verdict.UNKNOWN for stage in plan.stages)
+
+    def _outcome(self, remedies: Sequence[Remedy]) -> _Outcome:
+        graph, machine = changed(self._graph, _changes(remedies)), self._analysis.plan.machine
+
+        def plan_it() -> _Outcome:
+            pace = current_pace()
+            with pace.with_fallback():
+                outcome = _Outcome.of(analyze(graph, self._machine).plan)
+            if pace.is_late:
+                raise OutOfTime
+            return outcome
+
+        memory = [
+            (machine.name_of(each), usable_bytes(machine, each) // _SAME_BYTES)
+            for each in (CPU, *machine.visible)
+        ]
+        files, seen = sorted(map(identity, self._analysis.files), key=str), SESSION.seen_outputs.changes
+        key = json.dumps([graph, repr([self._machine, memory, files, seen, SESSION.rates.book])])
+        return SESSION.caches[_OUTCOMES].get_or_make(hashlib.sha256(key.encode()).digest(), plan_it)
+
+
+def _changes(remedies: Sequence[Remedy]) -> tuple[Change, ...]:
+    return tuple(change for remedy in remedies for change in remedy.changes)
+
+
+def _sentence(remedies: Sequence[Remedy]) -> str:
+    text = ", and ".join(remedy.text for remedy in remedies)
+    return text[0].upper() + text[1:]

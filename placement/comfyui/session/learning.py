@@ -1,0 +1,57 @@
+"""Learning this machine's rates from each use of a model."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from ...devices.machine import CPU
+from ...planning.rates import StageRates, compute_key
+from ...planning.timing import Observed, samples_of
+from .managed import AnnouncedPass, ManagedResidency
+from .run import Run
+from .state import SESSION
+
+
+def rates_for(run: Run, device: torch.device, current: AnnouncedPass) -> StageRates:
+    footprint = current.footprint
+    return SESSION.rates.book.for_stage(run.machine, device, footprint.dtype, footprint.kind)
+
+
+@contextmanager
+def timed_activation(residency: ManagedResidency, current: AnnouncedPass) -> Iterator[None]:
+    start_s, moving_s, read_bytes = time.perf_counter(), residency.moving_s, _read_bytes(residency)
+    yield
+    current.activation_s += time.perf_counter() - start_s
+    current.loading_s += residency.moving_s - moving_s
+    current.loaded_bytes += _read_bytes(residency) - read_bytes
+
+
+@contextmanager
+def timed_pass(
+    run: Run, residency: ManagedResidency, device: torch.device, current: AnnouncedPass
+) -> Iterator[None]:
+    """A pass that fails, or does other work than its plan has, teaches nothing."""
+    start_s, stalled_s = time.perf_counter(), residency.stalled_s
+    waited_s = residency.waited_s - residency.moving_s
+    yield
+    if not (current.plan and current.is_plain):
+        return
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+    seen = Observed(
+        steps=current.steps if current.footprint.kind == "sample" else 1,
+        loaded_bytes=current.loaded_bytes,
+        loading_s=current.loading_s,
+        running_s=time.perf_counter() - start_s - current.activation_s,
+        waited_s=residency.waited_s - residency.moving_s - waited_s,
+        stalled_s=residency.stalled_s - stalled_s if device == CPU else None,
+    )
+    name, footprint = run.machine.id_of(device), current.footprint
+    key = compute_key(name, footprint.dtype, footprint.kind)
+    SESSION.rates.add(samples_of(current.plan, seen, rates_for(run, device, current), name, key))
+
+
+def _read_bytes(residency: ManagedResidency) -> int:
+    return sum(file.bytes_read for file in set(residency.files))

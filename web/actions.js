@@ -1,0 +1,47 @@
+// What a user can do about a plan: follow its advice, or run all the same.
+import { app } from '../../scripts/app.js'
+import { edit, nodeAt, setValue, widgetOf } from './graph.js'
+import { server } from './server.js'
+import { planSoon } from './state.js'
+
+const MEMORY_CODES = ['vram', 'host_ram']
+
+function tellOf(summary, detail) {
+  app.extensionManager.toast.add({ severity: 'error', summary, detail, life: 8000 })
+}
+
+export function applyAdvice(changes) {
+  const widgets = changes.map(({ node_id, input }) => widgetFor(String(node_id), input))
+  if (widgets.includes(undefined)) {
+    const { node_id, input } = changes[widgets.indexOf(undefined)]
+    return tellOf('Not applied', `Node ${node_id} has no ${input} to set here. Make the change by hand.`)
+  }
+  edit(() => {}) // so that undo comes back to the very latest state
+  edit(() => changes.forEach(({ value }, index) => setValue(widgets[index], value)))
+  planSoon()
+}
+
+/** The widget that gives an input its value. It may be a primitive's, or that of the subgraph around it. */
+function widgetFor(path, name) {
+  const node = nodeAt(path)
+  const link = node?.graph.links.get(node.inputs?.find((each) => each.name === name)?.link)
+  if (!link) return node && widgetOf(node, name)
+  if (link.origin_id === node.graph.inputNode?.id) {
+    return widgetFor(path.replace(/:[^:]*$/, ''), node.graph.inputs[link.origin_slot].name)
+  }
+  const source = node.graph.getNodeById(link.origin_id)
+  return source?.type === 'PrimitiveNode' ? source.widgets[0] : undefined
+}
+
+export function canRunAnyway(plan) {
+  return plan?.blockers.length > 0 && plan.blockers.every((each) => MEMORY_CODES.includes(each.code))
+}
+
+export async function runAnyway() {
+  try {
+    const { output, workflow } = await app.graphToPrompt()
+    await server.force(output, workflow)
+  } catch (error) {
+    tellOf('Not queued', error.message)
+  }
+}
