@@ -27,7 +27,15 @@ sys.path.insert(0, str(ROOT / "benchmarks"))
 import streaming
 
 # In order, with their shares of the time.
-SHARES = {"tests": 7.0, "steps": 10.0, "slices": 5.0, "peaks": 3.5, "rates": 1.0, "streaming": 10.0}
+SHARES = {
+    "tests": 7.0,
+    "steps": 10.0,
+    "slices": 5.0,
+    "peaks": 3.5,
+    "times": 4.0,
+    "rates": 1.0,
+    "streaming": 10.0,
+}
 RUN_PART = [sys.executable, str(ROOT / "benchmarks" / "card_part.py")]
 # Leaves half a minute of the ten to end the servers and delete the model files.
 MINUTES = 9.5

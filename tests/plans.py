@@ -3,6 +3,7 @@
 import copy
 import json
 
+from comfyui_stagehand.placement.comfyui.analysis.advice import advised
 from comfyui_stagehand.placement.comfyui.analysis.analyzer import analyze
 from comfyui_stagehand.placement.comfyui.session.state import SESSION
 from comfyui_stagehand.placement.devices import machine_json
@@ -16,6 +17,11 @@ def plan(graph, *outputs, machine=None):
         graph.add("TestbedDigest", value=outputs[-1])
     found = analyze(graph.prompt, machine and machine_json.from_json(machine)).to_json()["placement_plan"]
     return json.loads(json.dumps(found))
+
+
+def advised_plan(graph, machine):
+    machine = machine_json.from_json(machine)
+    return advised(graph.prompt, machine, analyze(graph.prompt, machine)).to_json()["placement_plan"]
 
 
 def codes(findings):

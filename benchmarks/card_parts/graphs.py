@@ -86,7 +86,9 @@ def add_loader(graph: Graph, folder: str, file: str, holding: str | None = None,
     return workflows.add_loader(graph, ((folder, Path(file)),), "auto", holding, 0, **inputs)
 
 
-def add_sampling(graph: Graph, kind: str, source: Link, model: Model, size: Size, steps: int) -> Node:
+def add_sampling(
+    graph: Graph, kind: str, source: Link, model: Model, size: Size, steps: int, is_timed: bool = True
+) -> Node:
     """One pass of the model a step. `kind` is SamplerCustomAdvanced or its staged twin."""
     extras = json.dumps({"pooled_output": model.pooled_width} if model.pooled_width else {})
     text = graph.add(
@@ -96,7 +98,9 @@ def add_sampling(graph: Graph, kind: str, source: Link, model: Model, size: Size
         kind,
         noise=graph.add("RandomNoise", noise_seed=1),
         guider=graph.add("BasicGuider", model=source, conditioning=text),
-        sampler=graph.add("TestbedTimedEuler"),
+        sampler=graph.add("TestbedTimedEuler")
+        if is_timed
+        else graph.add("KSamplerSelect", sampler_name="euler"),
         sigmas=graph.add("BasicScheduler", model=source, scheduler="simple", steps=steps, denoise=1.0),
         latent_image=workflows.add_empty_latent(graph, *size),
     )
