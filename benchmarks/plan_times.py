@@ -34,9 +34,7 @@ def main() -> int:
         ),
     ]
     benchmarking.print_machine(FLAGS)
-    print(
-        "\n| Model | First | Then | Weights | Planned, s | Measured, s | Error |\n|---|---|---|---|---|---|---|"
-    )
+    print("\n| Model | First | Then | Weights | Planned, s | Measured, s | Error |\n" + "|---" * 7 + "|")
     targets = {}
     with benchmarking.models_folder(None) as folder:
         for model, *sizes in cases:

@@ -109,6 +109,16 @@ def test_an_invalid_plan_exits_with_1_and_runs_nothing(stagehand, studio):
     assert studio.get("/history").keys() == before.keys()
 
 
+def test_the_verdict_leads_advice_follows_and_force_runs_all_the_same(stagehand):
+    prompt = saving(Job("wan", RAM, models.WAN_MEDIUM, {"vram_gb": 0.001}))
+    status, out, _ = stagehand("run", prompt)
+    assert status == 1 and out.startswith("blocked\n") and "advice: Raise vram_gb to 0.25" in out
+    status, out, _ = stagehand("run", prompt, "--force")
+    assert status == 0 and out.endswith("success\n")
+    out = stagehand("analyze", saving(Job("wan", RAM)), "--machine", described("one-24gb"))[1]
+    assert out.startswith("fits: about 1 s by the card's published figures, mostly ")
+
+
 def test_a_run_that_comfyui_refuses_or_that_fails_exits_with_1(stagehand):
     prompt = {"1": {"class_type": "TestbedLatent", "inputs": {"shape": "wide"}}}
     prompt["2"] = {"class_type": "TestbedDigest", "inputs": {"value": ["1", 0]}}

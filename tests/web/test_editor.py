@@ -7,8 +7,9 @@ import pytest
 
 from editor import browsing, expect
 from example_files import EXAMPLES
-from jobs import STOCK, Job
+from jobs import RESIDENT, STOCK, Job
 from templates import local_templates, unnumbered
+from testbed import models
 from testbed.comfyui import CACHE
 
 pytestmark = pytest.mark.cpu_only
@@ -90,13 +91,41 @@ def test_what_if_plans_for_the_chosen_card_and_leaves_run_alone(editor):
     expect(editor.status).to_contain_text("Fits")
     editor.panel.get_by_label("What if").select_option("RTX 3060")
     expect(editor.status).to_contain_text("Fits on RTX 3060")
+    expect(editor.panel).to_contain_text(re.compile(r"About \d+ s by the card's published figures"))
     expect(editor.panel.locator("h4").first).to_have_text("RTX 306012.0 GiB to use")
     editor.panel.get_by_label("RAM, GiB", exact=True).fill("0.25")
     editor.page.keyboard.press("Tab")
-    expect(editor.status).to_contain_text("May not fit on RTX 3060")
+    expect(editor.status).to_contain_text("Unlikely to fit on RTX 3060")
     expect(editor.banner).to_have_count(0)
     editor.panel.get_by_label("What if").select_option("")
     expect(editor.status).to_have_text(re.compile("^FitsPlan"))
+
+
+def test_a_refusal_is_overridden_or_mended_by_advice_in_one_undo_step(editor, studio):
+    job = Job("wan", RESIDENT, models.WAN_MEDIUM, {"vram_gb": 0.25})
+    job.graph.add("TestbedDigest", value=job.sample())
+    editor.js("async (prompt) => { await app.loadApiJson(prompt, 'limited') }", job.graph.prompt)
+    editor.set(editor.id_of("StagehandSampler"), control_after_generate="fixed")
+    editor.show_panel()
+    expect(editor.status).to_contain_text("Cannot run")
+    with editor.page.expect_response(
+        lambda each: each.url.endswith("/prompt") and each.request.method == "POST"
+    ) as sent:
+        editor.banner.get_by_text("Run anyway").click()
+    prompt_id = sent.value.json()["prompt_id"]
+    expect(editor.panel.locator(".stagehand-measured").first).to_be_attached()
+    assert studio.get(f"/stagehand/runs/{prompt_id}")["stages"][0]["finished"]
+
+    before, config = editor.prompt(), editor.id_of("StagehandVRAMConfig")
+    expect(editor.panel.locator(".stagehand-tip").first).to_contain_text("to auto")
+    editor.page.screenshot(path=CACHE / "screenshots" / "advice.png")
+    editor.panel.get_by_role("button", name="Apply").first.click()
+    expect(editor.status).to_contain_text("Fits")
+    assert [editor.value(config, f"{tier}_device") for tier in ("offload", "onload", "preparing")] == [
+        "auto"
+    ] * 3
+    editor.command("Comfy.Undo")
+    assert editor.prompt() == before
 
 
 def test_presets_and_card_names_are_shown_but_only_settings_and_uuids_are_saved(editor, cards):

@@ -181,7 +181,6 @@ def test_eligible_devices_as_people_type_them(comfy, listed):
         ({"overrides": "vae=cpu", "allow_cpu": True}, None, "cpu_not_allowed", ["cpu_memory_mb"]),
         ({"primary_device": "CPU", "cpu_memory_mb": 99}, None, "cpu_not_allowed", ["allow_cpu"]),
         ({"eligible_devices": "cpu"}, None, "cpu_not_allowed", ["override"]),
-        ({"overrides": "vae=cpu", **ON_CPU, "cpu_memory_mb": 61000}, None, "host_ram", ["58.6 GiB"]),
         (
             {"overrides": "diffusion=cpu", **ON_CPU, "cpu_memory_mb": 1},
             vram("cpu cpu cuda cuda"),

@@ -171,7 +171,7 @@ def test_another_packs_switch_is_not_asked_and_its_branch_is_still_planned(comfy
 
 @pytest.mark.cpu_only
 def test_an_unknown_node_has_the_sizes_of_its_last_run_while_its_inputs_are_the_same(comfy):
-    job = Job("wan", DISK)
+    job = Job("wan", None)
     empty = job.empty_latent()
     wider = call(job.graph, empty, lambda latent: {"samples": torch.zeros(1, 16, 2, 4, 8)})
     graph, sampler, frames = job.picture(latent=wider)

@@ -38,7 +38,10 @@ def not_in_a_list(job):
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("branch", [missing_lora, missing_model, unconnected, not_in_a_list])
+@pytest.mark.parametrize(
+    "branch",
+    [missing_lora, missing_model, unconnected, pytest.param(not_in_a_list, marks=pytest.mark.falls_back)],
+)
 def test_a_branch_that_comfyui_drops_does_not_stop_the_sound_one(comfy, branch):
     job = Job("wan", DISK)
     sound = job.sample()
@@ -67,7 +70,8 @@ def test_a_sound_branch_that_cannot_fit_still_refuses_the_whole_run(comfy):
 def test_force_overrides_a_refusal_for_memory_for_that_run_alone(comfy, known):
     job = Job("wan", RAM, models.WAN_MEDIUM, TOO_LITTLE)
     if not known:
-        job.model = call(job.graph, job.model, lambda model: model)[0]
+        limit = next(each["inputs"] for each in job.graph.prompt.values() if "ram_gb" in each["inputs"])
+        limit["ram_gb"] = list(call(job.graph, job.empty_latent(), lambda _: TOO_LITTLE["ram_gb"])[0])
     latent = job.sample()
     with pytest.raises(Refused if known else Failed, match="Run anyway"):
         comfy.run(job.graph, latent)

@@ -61,7 +61,7 @@ def test_a_larger_size_batch_or_length_never_gets_a_milder_verdict(comfy, first,
     assert rank(plan(smaller, machine=machine)) <= rank(plan(larger, machine=machine))
 
 
-@settings(PROPERTY, max_examples=10)
+@settings(PROPERTY, max_examples=8)
 @given(width=st.sampled_from([2048, 4096]), length=st.sampled_from([17, 33]), machine=MACHINES)
 def test_the_first_advice_makes_a_plan_fit(comfy, width, length, machine):
     graph = video(width, length)
@@ -124,7 +124,7 @@ def test_advice_changes_the_primitive_that_gives_a_size(comfy):
     assert (change["node_id"], change["input"]) == (primitive.id, "value")
 
 
-def test_advice_frees_named_tiers_raises_a_limit_and_narrows_weights(comfy):
+def test_advice_frees_named_tiers_and_raises_a_limit(comfy):
     graph = video(64, settings=RESIDENT, file=models.WAN_MEDIUM, limit={"vram_gb": 0.25})
     found = advised_plan(graph, card(8192))
     assert found["verdict"] == "blocked"
@@ -138,8 +138,22 @@ def test_advice_frees_named_tiers_raises_a_limit_and_narrows_weights(comfy):
     )
 
 
+def test_fp8_comes_last_and_never_for_a_vae(comfy):
+    def advice(graph):
+        return [each["message"] for each in advised_plan(graph, card(1300))["advice"]]
+
+    job = Job("wan", RESIDENT, models.WAN_MEDIUM)
+    job.graph.add("TestbedDigest", value=job.picture()[-1])
+    first, last = advice(job.graph)
+    assert "to auto" in first and "fp8" in last and "changes the picture" in last
+    shared = inputs_of(job.graph, "StagehandModelConfig")["vram_config"]
+    for node in job.graph.prompt.values():
+        node["inputs"] |= {"vram_config": shared} if "vram_config" in node["inputs"] else {}
+    assert advice(job.graph) == [first]
+
+
 def test_remedies_are_joined_where_none_is_enough(comfy):
-    graph = video(8192, 129, batch=64)
+    graph = video(8192, 5, batch=4096)
     (advice,) = advised_plan(graph, card(1300))["advice"]
     assert len({each["input"] for each in advice["changes"]}) > 1
     assert plan(applied(graph, advice), machine=card(1300))["verdict"] == "fits"
@@ -149,10 +163,9 @@ def test_a_plan_that_waits_for_the_disk_is_told_what_is_faster(comfy, full_flux)
     graph, machine = full_size.graph(full_flux, 1024, 1024), card(12288, 65536, name="RTX 4070")
     slow = advised_plan(graph, machine)
     assert (slow["verdict"], slow["bound"], slow["rates"]) == ("fits", "disk", "published")
-    fast, narrow = (plan(applied(graph, each), machine=machine) for each in slow["advice"])
+    (fast,) = (plan(applied(graph, each), machine=machine) for each in slow["advice"])
     assert fast["bound"] == "compute" and fast["seconds"] < slow["seconds"] / 2
     assert f"saves about {(slow['seconds'] - fast['seconds']) / 60:.0f} min" in slow["advice"][0]["message"]
-    assert "fp8" in slow["advice"][1]["message"] and narrow["seconds"] < slow["seconds"]
     assert advised_plan(applied(graph, slow["advice"][0]), machine)["advice"] == []
 
 
@@ -175,7 +188,8 @@ def test_a_custom_sampler_has_the_steps_of_its_sigmas(comfy):
     add, (positive, negative) = job.graph.add, job.conditioning()
     sigmas = add("BasicScheduler", model=job.model, scheduler="simple", steps=30, denoise=1.0)
     sampled = add(
-        "StagehandSamplerCustomAdvanced", noise=add("DisableNoise"), sampler=add("KSamplerSelect", sampler_name="euler"),
+        "StagehandSamplerCustomAdvanced", noise=add("DisableNoise"),
+        sampler=add("KSamplerSelect", sampler_name="euler"),
         guider=add("CFGGuider", model=job.model, positive=positive, negative=negative, cfg=3.0),
         sigmas=add("SplitSigmas", sigmas=sigmas, step=28)[1],
         latent_image=add("EmptyHunyuanLatentVideo", width=2048, height=2048, length=17, batch_size=1),

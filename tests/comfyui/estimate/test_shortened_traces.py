@@ -43,7 +43,14 @@ def test_every_way_to_sample_is_the_same_without_the_repeated_blocks(comfy, monk
     assert len(repeats) >= 3 * 6
 
     monkeypatch.setattr(repeated_blocks, "_LEAST_BLOCKS", 1000)
-    assert shortened == ways_of(job, latent) and len(shortened) > 10
+    assert len(shortened) > 10
+    for short, full in zip(shortened, ways_of(job, latent), strict=True):
+        assert replace(short, layers=full.layers, spills=full.spills) == full
+        # The last block may have taken a little less than the others.
+        assert short.layers == {name: peak.or_more(short.layers[name]) for name, peak in full.layers.items()}
+        assert [x for each in short.spills for x in each] == pytest.approx(
+            [x for each in full.spills for x in each]
+        )
 
 
 class Row(torch.nn.Module):

@@ -51,7 +51,7 @@ def test_a_damaged_file_is_set_aside_with_a_warning(comfy, text):
     path = SESSION.rates.path
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
-    assert codes(plan(*Job("wan", DISK).latent())["warnings"]) == ["bad_rates"]
+    assert codes(plan(*Job("wan", None).latent())["warnings"]) == ["bad_rates"]
     assert path.with_suffix(".damaged").read_text() == text and not path.exists()
 
 
