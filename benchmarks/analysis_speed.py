@@ -22,16 +22,18 @@ if TYPE_CHECKING:
 
 FIRST_TARGET_S, REPEAT_TARGET_S, ANSWER_TARGET_S = 10, 0.2, 1
 READ_TARGET_MIB = 64  # headers, tokenizers and Python's own imports
-GROWTH_TARGET = 15
-CARD, TWO_CARDS = (
+WAN_TARGET_S = 3
+GROWTH_TARGET = 12
+CARD, TWO_CARDS, LAPTOP = (
     json.loads((comfyui.ROOT / "tests" / "machines" / f"{name}.json").read_text())
-    for name in ("one-24gb", "24gb-and-12gb")
+    for name in ("one-24gb", "24gb-and-12gb", "laptop-6gb")
 )
 
 
 def analyze(server: "ComfyServer", graph: Graph, machine: Any) -> float:
     start = time.perf_counter()
-    plan = server.post("/stagehand/analyze", {"prompt": graph.prompt, "machine": machine})["placement_plan"]
+    request = {"prompt": graph.prompt, "machine": machine, "advice": False}
+    plan = server.post("/stagehand/analyze", request)["placement_plan"]
     seconds = time.perf_counter() - start
     if estimates := {stage["estimate"] for stage in plan["stages"]} - {"traced"}:
         sys.exit(f"error: the plan has {estimates} stages, so its time says nothing. {plan['warnings']}")
@@ -72,6 +74,18 @@ def chain(files: Any, nodes: int) -> Graph:
     return graph
 
 
+def diamond(files: Any, merges: int) -> Graph:
+    """Each Merge takes the one before it twice."""
+    graph = chain(files, 20)
+    loader = next(each["inputs"] for each in graph.prompt.values() if "model_configs" in each["inputs"])
+    for _ in range(merges):
+        merged = loader["model_configs"]
+        loader["model_configs"] = list(
+            graph.add("StagehandMergeModelConfigs", model_config_1=merged, model_config_2=merged)[0]
+        )
+    return graph
+
+
 def main() -> int:
     argparse.ArgumentParser(description=__doc__).parse_args()
     environment.enter()
@@ -96,6 +110,8 @@ def main() -> int:
             ),
             "Wan 14B 1280x720x81, card": (video, CARD),
             "Wan 14B 1280x720x81, CPU": (video, None),
+            "Wan 14B 1280x720x81, 6 GB": (video, LAPTOP),
+            "Wan 14B 640x640x1001, card": (full_size.graph(wan, 640, 640, 1001, holding=None), CARD),
         }
 
         def serve() -> ComfyServer:
@@ -110,16 +126,20 @@ def main() -> int:
                 repeat_s = repeated(server, graph, machine)
                 read_mib = (benchmarking.bytes_read(process) - before) / (1 << 20)
             print(f"{name:32}{first_s:9.1f}{repeat_s:10.3f}{answer_s:17.2f}{read_mib:10.0f}", flush=True)
-            targets[f"{name}: first within {FIRST_TARGET_S} s"] = first_s <= FIRST_TARGET_S
+            most_s = WAN_TARGET_S if "Wan" in name else FIRST_TARGET_S
+            targets[f"{name}: first within {most_s} s"] = first_s <= most_s
             targets[f"{name}: repeat within {REPEAT_TARGET_S} s"] = repeat_s <= REPEAT_TARGET_S
             targets[f"{name}: others answered within {ANSWER_TARGET_S} s"] = answer_s <= ANSWER_TARGET_S
             targets[f"{name}: no weights read"] = read_mib <= READ_TARGET_MIB
         with serve() as server:
-            small, large = (repeated(server, chain(flux, nodes), CARD) for nodes in (200, 2000))
-    print(f"\n200 nodes take {small:.2f} s and 2,000 take {large:.2f} s: {large / small:.1f} times as long.")
-    targets[f"ten times the nodes take at most {GROWTH_TARGET} times as long"] = (
-        large <= GROWTH_TARGET * small
-    )
+            for noun, build in (("nodes", chain), ("merges", diamond)):
+                small, large = (repeated(server, build(flux, count), CARD) for count in (200, 2000))
+                print(
+                    f"200 {noun} take {small:.2f} s and 2,000 take {large:.2f} s: {large / small:.1f} times."
+                )
+                targets[f"ten times the {noun}: at most {GROWTH_TARGET} times as long"] = (
+                    large <= GROWTH_TARGET * small
+                )
     return benchmarking.verdict(targets)
 
 

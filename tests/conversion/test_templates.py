@@ -11,10 +11,11 @@ import pytest
 from comfy_cli.workflow_to_api import convert_ui_to_api
 
 from comfyui_stagehand.placement.conversion.layout import box_of
+from converted import unnumbered
 from example_files import EXAMPLES
 from plans import codes
 from servers import held_queue
-from templates import graphs_of, local_templates, nodes_of, unnumbered
+from testbed.templates import graphs_of, local_templates, nodes_of
 
 pytestmark = pytest.mark.cpu_only
 

@@ -190,5 +190,5 @@ def test_a_faulty_graph_gets_a_blocker(server, node_type, change, code):
     prompt, _ = with_digest(*Job("wan", DISK).picture())
     node = next(each for each in prompt.values() if each["class_type"] == node_type)
     (node if "class_type" in change else node["inputs"]).update(change)
-    answer = server.post("/stagehand/analyze", {"prompt": prompt})
+    answer = server.post("/stagehand/analyze", {"prompt": prompt, "advice": False})
     assert not answer["ready_to_run"] and code in codes(answer["placement_plan"]["blockers"])

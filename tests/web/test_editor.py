@@ -5,12 +5,13 @@ import re
 
 import pytest
 
+from converted import unnumbered
 from editor import browsing, expect
 from example_files import EXAMPLES
 from jobs import RESIDENT, STOCK, Job
-from templates import local_templates, unnumbered
 from testbed import models
 from testbed.comfyui import CACHE
+from testbed.templates import local_templates
 
 pytestmark = pytest.mark.cpu_only
 
@@ -102,7 +103,7 @@ def test_what_if_plans_for_the_chosen_card_and_leaves_run_alone(editor):
 
 
 def test_a_refusal_is_overridden_or_mended_by_advice_in_one_undo_step(editor, studio):
-    job = Job("wan", RESIDENT, models.WAN_MEDIUM, {"vram_gb": 0.25})
+    job = Job("wan", RESIDENT, models.WAN_MEDIUM, {"vram_gb": 0.2})
     job.graph.add("TestbedDigest", value=job.sample())
     editor.js("async (prompt) => { await app.loadApiJson(prompt, 'limited') }", job.graph.prompt)
     editor.set(editor.id_of("StagehandSampler"), control_after_generate="fixed")

@@ -11,7 +11,7 @@ from ...errors import Finding, StagehandError
 from ...planning.footprints import ReleaseStep
 from ..build.missing import Missing
 from ..models.kinds import KIND_OF_SOCKET
-from . import loaders, media, other_packs, samplers, step_counts, weightless_nodes
+from . import loaders, media, other_packs, samplers, step_counts, stock_sizes, weightless_nodes
 from .prompt import Node, upstream_paths
 from .stand_ins import NotFollowed
 from .unfollowed import add_unknown_stages, outputs_of_unfollowed
@@ -93,6 +93,11 @@ _BY_NAME: dict[str, Rule] = {
     "GetVideoComponents": media.video_components,
     "ImageUpscaleWithModel": media.upscale,
     "CLIPVisionEncode": media.vision_encode,
+    **dict.fromkeys(stock_sizes.KEEPING_SIZE, stock_sizes.same_size),
+    "ImageStitch": stock_sizes.stitch,
+    "WanCameraEmbedding": stock_sizes.camera,
+    "PreviewAny": stock_sizes.as_text,
+    "StringReplace": stock_sizes.replaced_text,
 }
 
 

@@ -18,16 +18,17 @@ from .workload_builder import WorkloadBuilder
 _WEIGHTLESS = re.compile(
     r"""
     Empty.*(Latent.*|Image|Audio) | .*EmptyLatent.*
-    | (?!.*(Track|Camera)).*(Image|Img|Control|Inpaint|Frame|Vace|Subject|Animate)ToVideo(Latent|Inplace)?
+    | (?!.*Track).*(Image|Img|Control|Inpaint|Frame|Vace|Subject|Animate)ToVideo(Latent|Inplace)?
     | Primitive.* | Comfy(MathExpression|NumberConvert|(Not|And|Or)Node) | ResolutionSelector | CustomCombo
     | SeedNode | GetImageSize | String(Concatenate|Substring|Length|Trim|Contains|Compare)
-    | Latent(Upscale(By)?|FromBatch|Batch|Composite(Masked)?|Blend|Rotate|Flip|Crop|Concat|Cut)
+    | Latent(Upscale(By)?|FromBatch|Batch|Composite(Masked)?|Blend|Rotate|Flip|Crop|Concat|Cut(ToBatch)?)
+    | ReplaceVideoLatentFrames | NormalizeVideoLatentStart | (Join|Split)ImageWithAlpha | SeedVR2Preprocess
     | Latent(Add|Subtract|Multiply|Interpolate)
     | Repeat(Latent|Image)Batch | SetLatentNoiseMask | TrimVideoLatent | Batch(Images|Latents)Node
     | LTXV(Conditioning|AddGuide|CropGuides|ConcatAVLatent|SeparateAVLatent|AudioVAEDecode)
     | Image(Scale(By|ToTotalPixels|ToMaxDimension)?|Crop|Invert|Batch|FromBatch|PadForOutpaint|Rotate|Flip)
     | Image(Blend|CompositeMasked|ToMask) | ResizeImageMaskNode | ResizeAndPadImage
-    | MaskToImage | SolidMask | InvertMask | CropMask
+    | MaskToImage | SolidMask | InvertMask | CropMask | ThresholdMask
     | (CLIP)?TextEncode.* | Conditioning(?!Set(Properties|Default)).*
     | Flux(Guidance|DisableGuidance|KontextMultiReferenceLatentMethod)
     | ReferenceLatent | (InpaintModel|InstructPixToPix)Conditioning
@@ -35,7 +36,7 @@ _WEIGHTLESS = re.compile(
     """,
     re.VERBOSE,
 )
-_MAX_TEXT = 20_000
+MAX_TEXT = 20_000
 _MAX_SIZE = 1 << 24
 _KEEPS_SIZE = re.compile(r"ToVideo")  # whatever their optional pictures are
 
@@ -62,7 +63,7 @@ def run_weightless(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any])
             builder.add_unknown_stage(node, "vae_encode", inputs["vae"], "the size of a picture is not known")
         pairs = zip(results, node.outputs, strict=False)
         results = [_without_sizes(each) if kind == "CONDITIONING" else each for each, kind in pairs]
-    return [UNKNOWN if isinstance(each, str) and len(each) > _MAX_TEXT else each for each in results]
+    return [UNKNOWN if isinstance(each, str) and len(each) > MAX_TEXT else each for each in results]
 
 
 def text_encode(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any]:
@@ -99,7 +100,7 @@ def _given(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> tupl
             )
         if isinstance(value, Model) and spec.type in ("CLIP", "VAE"):
             given[name] = (ClipStandIn if spec.type == "CLIP" else VaeStandIn)(builder, node, value)
-        elif spec.type == "STRING" and "clip" in inputs and (value is UNKNOWN or len(str(value)) > _MAX_TEXT):
+        elif spec.type == "STRING" and "clip" in inputs and (value is UNKNOWN or len(str(value)) > MAX_TEXT):
             given[name], text_is_known = "", False
         elif value is not UNKNOWN and not isinstance(value, AuxiliaryModel | Model):
             is_lanczos = isinstance(value, str) and value == "lanczos"  # which needs another library

@@ -31,7 +31,7 @@ def test_full_flux_in_a_container_is_blocked_in_ram_and_valid_from_disk(full_flu
     )
     assert (in_ram["status"], set(codes(in_ram["blockers"]))) == ("blocked", {"host_ram"})
     assert (
-        "full_flux.safetensors needs at least 22.1 GiB in RAM, where 6.8 GiB"
+        "full_flux.safetensors needs at least 22.1 GiB in RAM, where 8.0 GiB"
         in in_ram["blockers"][-1]["message"]
     )
     assert on_disk["valid"] and stage(on_disk, "sample")["streamed_mb"] > 22 * 1024

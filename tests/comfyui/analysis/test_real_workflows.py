@@ -235,6 +235,37 @@ def test_padding_for_outpainting_gives_its_size_whatever_the_feathering(comfy):
     assert stage(found, "vae_encode")["title"] == f"Encoding 4224{BY}4128"
 
 
+def stitched(direction, match):
+    return "ImageStitch", {
+        "direction": direction,
+        "match_image_size": match,
+        "spacing_width": 7,
+        "spacing_color": "red",
+    }
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("node", "inputs"),
+    [
+        *(stitched(direction, match) for direction in ("right", "up") for match in (True, False)),
+        ("Canny", {"low_threshold": 0.4, "high_threshold": 0.8}),
+        ("ImageBlur", {"blur_radius": 2, "sigma": 1.0}),
+        ("LTXVPreprocess", {"img_compression": 0}),
+    ],
+)
+def test_a_filter_or_a_stitch_has_the_size_that_it_gives(comfy, node, inputs):
+    job = Job("wan", DISK)
+    first, second = (
+        job.graph.add("EmptyImage", width=w, height=h, batch_size=1, color=0) for w, h in ((64, 48), (32, 96))
+    )
+    images = {"image1": first, "image2": second} if node == "ImageStitch" else {"image": first}
+    result = job.graph.add(node, **images, **inputs)
+    planned = plan(job.graph, job.graph.add("StagehandVAEEncode", pixels=result, vae=job.vae))
+    _, height, width, _ = comfy.run(job.graph, result).shape
+    assert stage(planned, "vae_encode")["title"] == f"Encoding {width // 8 * 8}{BY}{height // 8 * 8}"
+
+
 @pytest.mark.cpu_only
 def test_a_diamond_of_merges_holds_each_config_once(comfy):
     job = Job("wan", DISK)
