@@ -54,6 +54,7 @@ class Weightless(TorchDispatchMode):
         self.arithmetic = 0  # multiplications and additions so far
         self._kernels = kernel_set
         self._fakes = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._fakes.cache_enabled = False  # the memos have caught all that its own cache would
         self._fused = {aten.scaled_dot_product_attention.default} | (
             set() if kernel_set is Kernels.CPU else {aten.rms_norm.default}
         )

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...caches import CacheId
-from ...config import Role
 from ...devices.machine import CPU, Machine
 from ...errors import MEMORY_CODES, Finding
 from ...pacing import OutOfTime, current_pace
@@ -32,17 +31,13 @@ _UNFINISHED = Finding("out_of_time", "There was no time to check all advice. Pla
 class _Outcome:
     strain: Verdict
     seconds: float | None
-    vae_bytes: int
 
     @classmethod
     def of(cls, plan: Plan) -> "_Outcome":
         """Its strain is the verdict of what is known, since no change makes an unknown stage fit."""
         known = (stage.verdict for stage in plan.stages if stage.verdict is not Verdict.UNKNOWN)
-        vaes = (each.footprint for each in plan.components if each.footprint.role == Role.VAE.value)
         strain = Verdict.BLOCKED if plan.blockers else worst(known)
-        return cls(
-            strain, plan.duration.seconds if plan.duration else None, sum(each.weight_bytes for each in vaes)
-        )
+        return cls(strain, plan.duration.seconds if plan.duration else None)
 
 
 # So that a search which ran out of time goes on where it was.
@@ -102,8 +97,7 @@ class _Adviser:
 
     def _to_fit(self, goal: Verdict, remedies: Remedies) -> None:
         def works(together: Sequence[Remedy]) -> bool:
-            outcome = self._outcome(together)
-            return outcome.strain.rank <= goal.rank and outcome.vae_bytes == self._now.vae_bytes
+            return self._outcome(together).strain.rank <= goal.rank
 
         def try_each(alone: Iterator[Remedy]) -> None:
             for remedy in alone:
@@ -140,7 +134,7 @@ class _Adviser:
         limits = (scale.at(0) for scale in self._limits(remedies))
         for remedy in (*remedies.settings(), *limits, *remedies.narrower_weights()):
             outcome = self._outcome([remedy])
-            is_sound = outcome.strain is Verdict.FITS and outcome.vae_bytes == self._now.vae_bytes
+            is_sound = outcome.strain is Verdict.FITS
             if is_sound and outcome.seconds and outcome.seconds <= _WORTH_A_CHANGE * seconds:
                 saving = f"That saves about {time_text(seconds - outcome.seconds)} of {time_text(seconds)}."
                 self.advice.append(Advice(f"{_sentence([remedy])}. {saving}", remedy.changes))

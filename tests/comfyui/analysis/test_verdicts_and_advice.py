@@ -138,25 +138,17 @@ def test_advice_frees_named_tiers_and_raises_a_limit(comfy):
     )
 
 
-def test_fp8_comes_last_and_never_for_a_vae(comfy):
-    def advice(graph):
-        return [each["message"] for each in advised_plan(graph, card(1300))["advice"]]
-
-    job = Job("wan", RESIDENT, models.WAN_MEDIUM)
-    job.graph.add("TestbedDigest", value=job.picture()[-1])
-    first, last = advice(job.graph)
+def test_fp8_comes_last_and_says_what_it_costs(comfy):
+    found = advised_plan(video(16, 1, settings=RESIDENT, file=models.WAN_MEDIUM), card(1300))
+    first, last = (each["message"] for each in found["advice"])
     assert "to auto" in first and "fp8" in last and "changes the picture" in last
-    shared = inputs_of(job.graph, "StagehandModelConfig")["vram_config"]
-    for node in job.graph.prompt.values():
-        node["inputs"] |= {"vram_config": shared} if "vram_config" in node["inputs"] else {}
-    assert advice(job.graph) == [first]
 
 
 def test_remedies_are_joined_where_none_is_enough(comfy):
-    graph = video(8192, 5, batch=4096)
-    (advice,) = advised_plan(graph, card(1300))["advice"]
-    assert len({each["input"] for each in advice["changes"]}) > 1
-    assert plan(applied(graph, advice), machine=card(1300))["verdict"] == "fits"
+    graph = video(128, 1, batch=3, settings=RESIDENT, file=models.WAN_MEDIUM, limit={"vram_gb": 0.05})
+    (advice,) = advised_plan(graph, card(1200))["advice"]
+    assert {each["input"] for each in advice["changes"]} >= {"onload_device", "vram_gb"}
+    assert plan(applied(graph, advice), machine=card(1200))["verdict"] == "fits"
 
 
 def test_a_plan_that_waits_for_the_disk_is_told_what_is_faster(comfy, full_flux):
