@@ -110,7 +110,7 @@ def main() -> int:
     counts: Counter[str] = Counter()
     with benchmarking.models_folder(None) as base:
         write_stand_ins(base)
-        with ComfyServer(base, ["--cpu"], env={"STAGEHAND_PLAN_SECONDS": "600"}) as server:
+        with ComfyServer(base, ["--cpu"], env={"TESTBED_PLAN_SECONDS": "600"}) as server:
             described = server.get("/object_info")
             for name, workflow in local_templates().items():
                 answer = server.post("/stagehand/convert", {"prompt": convert_ui_to_api(workflow, described)})

@@ -12,8 +12,8 @@ from pathlib import Path
 
 # Before torch's first allocation. Page faults would take a sixth of the suite's time.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-# A busy machine must not change a plan. Servers inherit it.
-os.environ.setdefault("STAGEHAND_PLAN_SECONDS", "600")
+# A busy machine must not change a plan. The harness and the servers' test pack follow it.
+os.environ.setdefault("TESTBED_PLAN_SECONDS", "600")
 
 import pytest
 import torch

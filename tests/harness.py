@@ -7,6 +7,7 @@ import gc
 import importlib.util
 import itertools
 import json
+import os
 import sys
 import uuid
 
@@ -146,6 +147,7 @@ class Comfy:
         self.attributes_before_import = attributes()
         self._register_pack()
         self._session = sys.modules[f"{PACK}.placement.comfyui.session.state"].SESSION
+        self._session.analyzer.seconds = float(os.environ["TESTBED_PLAN_SECONDS"])
         self.attributes_after_import = attributes()
         nodes.NODE_CLASS_MAPPINGS.update(
             testbed_nodes.NODE_CLASS_MAPPINGS, TestCall=Call, TestOutput=Output, LazySwitchKJ=Switch

@@ -85,9 +85,9 @@ def cached_outputs(node_id: str) -> Any:
     ComfyUI shows a node pack its cache nowhere but on the stack of the call that runs a node.
     """
     frame = inspect.currentframe()
-    while frame and frame.f_code is not execution.execute.__code__:
+    while frame and not (frame.f_globals is vars(execution) and "caches" in frame.f_locals):
         frame = frame.f_back
-    cache = getattr(frame and frame.f_locals.get("caches"), "outputs", None)
+    cache = getattr(frame and frame.f_locals["caches"], "outputs", None)
     entry = cache and (cache.get_local if hasattr(cache, "get_local") else cache.get)(node_id)
     return getattr(entry, "outputs", entry)
 

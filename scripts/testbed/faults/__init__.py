@@ -5,6 +5,7 @@ answers whether the fault before it struck.
 """
 
 import errno
+import os
 import sys
 import threading
 from typing import Any
@@ -59,6 +60,16 @@ class Fault:
 
 
 FAULT = Fault()
+
+
+async def set_deadline(app: web.Application) -> None:
+    """Once all packs are loaded, gives an analysis the time that TESTBED_PLAN_SECONDS says."""
+    for name, module in list(sys.modules.items()):
+        if name.endswith(".placement.comfyui.session.state") and "TESTBED_PLAN_SECONDS" in os.environ:
+            module.SESSION.analyzer.seconds = float(os.environ["TESTBED_PLAN_SECONDS"])
+
+
+server.PromptServer.instance.app.on_startup.append(set_deadline)
 
 
 @server.PromptServer.instance.routes.post("/testbed/fault")

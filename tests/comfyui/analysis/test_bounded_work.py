@@ -13,7 +13,7 @@ from aiohttp import ClientSession, web
 from comfyui_stagehand.nodes import routes
 from comfyui_stagehand.placement import pacing
 from comfyui_stagehand.placement.comfyui.estimate import traces
-from comfyui_stagehand.placement.comfyui.session.analyzer_thread import SECONDS_VARIABLE, AnalyzerThread
+from comfyui_stagehand.placement.comfyui.session.analyzer_thread import AnalyzerThread
 from comfyui_stagehand.placement.comfyui.session.state import SESSION
 from comfyui_stagehand.placement.pacing import Pace, current_pace
 from comfyui_stagehand.placement.tracing.weightless import apart
@@ -56,7 +56,7 @@ def test_advice_that_there_is_no_time_for_is_said_to_be_missing(comfy):
 
 
 def test_a_late_plan_never_stops_the_run(comfy, monkeypatch):
-    monkeypatch.setenv(SECONDS_VARIABLE, "0")
+    monkeypatch.setattr(SESSION.analyzer, "seconds", 0)
     job = Job("wan", DISK)
     latent = job.graph.add("EmptyHunyuanLatentVideo", width=16, height=176, length=1, batch_size=1)
     assert comfy.run(*job.latent(latent=latent))["samples"].isfinite().all()
