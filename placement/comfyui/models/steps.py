@@ -37,7 +37,8 @@ class Steps(Caller):
 
     def take(self, model: torch.nn.Module, step: Callable[[], Any]) -> Any:
         """`step` calls the model once for each batch of conditions."""
-        self._current.steps += 1
+        if self._current.before_step:
+            self._current.before_step()
         while True:
             try:
                 if not (self._can_slice and (slices := self._current.working.piece)):

@@ -33,20 +33,36 @@ def timed_pass(
     run: Run, residency: ManagedResidency, device: torch.device, current: AnnouncedPass
 ) -> Iterator[None]:
     """A pass that fails, or does other work than its plan has, teaches nothing."""
-    start_s, stalled_s = time.perf_counter(), residency.stalled_s
-    waited_s = residency.waited_s - residency.moving_s
-    yield
+
+    def counters() -> tuple[float, float, float]:
+        running_s = time.perf_counter() - current.activation_s
+        return running_s, residency.waited_s - residency.moving_s, residency.stalled_s
+
+    def before_step() -> None:
+        nonlocal start, steps, is_warm
+        # The first step warms up kernels and memory. A card could only be timed here by stalling it.
+        if steps == 1 and not is_warm and device == CPU:
+            start, steps, is_warm = counters(), 0, True
+        steps += 1
+
+    start, steps, is_warm = counters(), 0, False
+    current.before_step = before_step
+    try:
+        yield
+    finally:
+        current.before_step = None  # it would keep the model alive in a cycle
     if not (current.plan and current.is_plain):
         return
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
+    running_s, waited_s, stalled_s = (now - then for now, then in zip(counters(), start, strict=True))
     seen = Observed(
-        steps=current.steps if current.footprint.kind == "sample" else 1,
+        steps=steps if current.footprint.kind == "sample" else 1,
         loaded_bytes=current.loaded_bytes,
         loading_s=current.loading_s,
-        running_s=time.perf_counter() - start_s - current.activation_s,
-        waited_s=residency.waited_s - residency.moving_s - waited_s,
-        stalled_s=residency.stalled_s - stalled_s if device == CPU else None,
+        running_s=running_s,
+        waited_s=waited_s,
+        stalled_s=stalled_s if device == CPU else None,
     )
     name, footprint = run.machine.id_of(device), current.footprint
     key = compute_key(name, footprint.dtype, footprint.kind)

@@ -1,7 +1,7 @@
 """A residency, with all that the session notes about it."""
 
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
@@ -30,7 +30,7 @@ class AnnouncedPass:
     # What is needed to learn this machine's rates from it:
     is_plain: bool = True  # it does the work that its plan has, no more and no less
     plan: StagePlan | None = None
-    steps: int = 0
+    before_step: Callable[[], None] | None = None
     activation_s: float = 0
     loading_s: float = 0
     loaded_bytes: int = 0
