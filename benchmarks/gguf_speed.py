@@ -88,12 +88,6 @@ def main() -> int:
             prompt, sampler = sampling(path, 0, 1)
             # Held against released, which leaves library code out of the figure.
             server.run(prompt)
-            # Any Release frees the planner's twins, which are no weights. This one has no model upstream.
-            graph = Graph()
-            graph.prompt = dict(prompt)
-            latent = graph.add("TestbedLatent", shape="1 4 8 8")[0]
-            graph.add("TestbedDigest", value=graph.add("StagehandRelease", value=latent))
-            server.run(graph.prompt)
             held = server.memory.resident_bytes()
             graph = Graph()
             graph.prompt = prompt
