@@ -164,7 +164,9 @@ class _VaeEstimator:
             frames = [min(size, tile.frames or size) for size in self._shape[2:-2]]
             sides = [min(size, tile.side) for size in self._shape[-2:]]
             shape = (*self._item[:2], *frames, *sides) if len(self._shape) > 3 else self._item
-            yield repeated(self._in_one_call(Way.TILED, shape), math.prod(self._shape) / max(1, math.prod(shape)))
+            yield repeated(
+                self._in_one_call(Way.TILED, shape), math.prod(self._shape) / max(1, math.prod(shape))
+            )
             return
         yield (one := self._in_one_call(Way.WHOLE, self._shape))
         if self._item != self._shape:
