@@ -38,6 +38,8 @@ def timed_pass(
         running_s = time.perf_counter() - current.activation_s
         return running_s, residency.waited_s - residency.moving_s, residency.stalled_s
 
+    start, steps, is_warm = counters(), 0, False
+
     def before_step() -> None:
         nonlocal start, steps, is_warm
         # The first step warms up kernels and memory. A card could only be timed here by stalling it.
@@ -45,7 +47,6 @@ def timed_pass(
             start, steps, is_warm = counters(), 0, True
         steps += 1
 
-    start, steps, is_warm = counters(), 0, False
     current.before_step = before_step
     try:
         yield
