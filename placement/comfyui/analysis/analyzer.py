@@ -60,10 +60,13 @@ def analyze(graph: Any, machine: Machine | None = None, outputs: Collection[str]
     dropped = prompt.users_of(str(each.node_id) for each in dropping)
     notes: list[Finding] = []
     if dropping and not dropped.issuperset(roots):
-        roots = [each for each in roots if each not in dropped]
-        first = read(first.environment)
-        effect = "ComfyUI leaves out the outputs that need it, and runs the others."
-        notes = [replace(each, message=f"{each.message} {effect}") for each in dropping]
+        everything, roots = roots, [each for each in roots if each not in dropped]
+        sound = read(first.environment)
+        if sound.workload().components:
+            effect = "ComfyUI leaves out the outputs that need it, and runs the others."
+            first, notes = sound, [replace(each, message=f"{each.message} {effect}") for each in dropping]
+        else:  # a preview of an input is not the run that the user means
+            roots = everything
     environment, workload, queued = with_policy(first, read)
     workload = replace(workload, blockers=(*prompt.unknown_types(), *workload.blockers))
     plan = plan_run(

@@ -220,7 +220,9 @@ def test_a_run_in_context_windows_takes_what_is_planned(comfy, card):
     (uuid,) = found["planned_mb"].keys() - {"cpu"}
     planned = stage(plan(*windowed(65, 9)), "sample")["parts_mb"][uuid]
     tensors_mb = planned["working"] + sum(planned["weights"].values())
-    assert found["measured_mb"][uuid] == pytest.approx(tensors_mb, rel=0.2)
+    # The plan has ten whole latents around the model, for any sampler. Euler's one step holds about half.
+    latent_mb = 16 * 17 * 16 * 16 * 4 / 2**20
+    assert tensors_mb - 6 * latent_mb <= found["measured_mb"][uuid] <= tensors_mb
     assert found["planned_mb"][uuid] == pytest.approx(tensors_mb + planned["allowance"], abs=2)
 
 

@@ -57,6 +57,14 @@ def test_a_branch_that_comfyui_drops_does_not_stop_the_sound_one(comfy, branch):
 
 
 @pytest.mark.cpu_only
+def test_a_plan_whose_only_sound_output_uses_no_model_is_blocked(comfy):
+    job = Job("wan", DISK)
+    job.graph.add("TestbedDigest", value=job.empty_latent())
+    found = plan(job.graph, missing_model(job))
+    assert (found["verdict"], codes(found["blockers"])) == ("blocked", ["missing_file"])
+
+
+@pytest.mark.cpu_only
 def test_a_sound_branch_that_cannot_fit_still_refuses_the_whole_run(comfy):
     job = Job("wan", DISK)
     sound = job.sample()
