@@ -59,7 +59,8 @@ def test_every_template_converts_alike_in_both_formats_and_is_analyzed(studio, t
             STOCK_LOADER.fullmatch(node["type"]) for node in nodes_of(drawn)
         )
         plan = studio.post("/stagehand/analyze", {"prompt": prompt})["placement_plan"]
-        found.update(set(codes(plan["blockers"])))
+        dropped = [each for each in plan["warnings"] if "ComfyUI leaves out" in each["message"]]
+        found.update(set(codes([*plan["blockers"], *dropped])))
     print(f"{free_of_stock} of {len(conversions)} have no stock loader left.", found)
     if documented := FREE_OF_STOCK.get(comfyui_version.__version__):
         assert free_of_stock == documented
