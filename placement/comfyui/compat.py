@@ -39,6 +39,10 @@ _LATENT_RATIOS = {
 }
 
 
+def _has_dynamic_vram() -> bool:
+    return bool(getattr(getattr(comfy, "memory_management", None), "aimdo_enabled", False))
+
+
 def without_dynamic_vram(loader: Callable[..., Any]) -> dict[str, bool]:
     """Arguments that make a loader copy its weights into the model, which gives them the model's dtype."""
     return {"disable_dynamic": True} if "disable_dynamic" in inspect.signature(loader).parameters else {}
@@ -46,7 +50,7 @@ def without_dynamic_vram(loader: Callable[..., Any]) -> dict[str, bool]:
 
 def intended_dtype(module: torch.nn.Module, name: str) -> torch.dtype | None:
     """The dtype that a layer wants for a weight, where dynamic VRAM has made it keep the file's."""
-    if not getattr(getattr(comfy, "memory_management", None), "aimdo_enabled", False):
+    if not _has_dynamic_vram():
         return None
     if not hasattr(module, attribute := f"{name}_comfy_model_dtype"):
         return None
@@ -68,8 +72,7 @@ def make_room_for_pins(size_bytes: int) -> None:
 
 def drop_cast_buffers() -> None:
     """Frees what stock models have left on a card. Only under dynamic VRAM does ComfyUI do that itself."""
-    is_dynamic = getattr(getattr(comfy, "memory_management", None), "aimdo_enabled", False)
-    if getattr(management, "STREAM_CAST_BUFFERS", None) and not is_dynamic:
+    if getattr(management, "STREAM_CAST_BUFFERS", None) and not _has_dynamic_vram():
         management.reset_cast_buffers()
 
 

@@ -47,9 +47,9 @@ class Node:
         return module.split(".")[0] in ("nodes", "comfy_extras")
 
     @property
-    def may_be_run(self) -> bool:
-        """Another pack's node agrees to that with `STAGEHAND_WEIGHTLESS = True`."""
-        return self.is_stock or bool(getattr(self.cls, "STAGEHAND_WEIGHTLESS", False))
+    def agrees_to_be_run(self) -> bool:
+        """Another pack's node does so with `STAGEHAND_WEIGHTLESS = True`."""
+        return bool(getattr(self.cls, "STAGEHAND_WEIGHTLESS", False))
 
     @property
     def outputs(self) -> list[str]:

@@ -79,7 +79,7 @@ def _wanted(node: Node, inputs: dict[str, Any]) -> list[str] | None:
     """The lazy inputs that the node asks for next, or None if that depends on the run."""
     if any(value is UNKNOWN for name, value in inputs.items() if not _is_lazy(node, name)):
         return None
-    if not node.may_be_run:
+    if not (node.is_stock or node.agrees_to_be_run):
         name = chosen_branch(node, inputs)
         return None if name is None else [name] * (name in node.links and inputs[name] is None)
     try:

@@ -44,8 +44,8 @@ _STAGED = {f"Stagehand{name}": name for name in ("VAEDecode", "VAEEncode", "VAED
 
 
 def runs_weightless(node: Node) -> bool:
-    """Whether it may run on weightless tensors. Another pack's asks with `STAGEHAND_WEIGHTLESS = True`."""
-    if getattr(node.cls, "STAGEHAND_WEIGHTLESS", False) or node.class_type in _STAGED:
+    """Whether it may run on weightless tensors."""
+    if node.agrees_to_be_run or node.class_type in _STAGED:
         return True
     takes_lists = getattr(node.cls, "INPUT_IS_LIST", False)
     return node.is_stock and not takes_lists and bool(_WEIGHTLESS.fullmatch(node.class_type))
