@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from .rows import CONVOLUTIONS, RowRule, rule_for
+from .rows import CONVOLUTIONS, RESHAPES, RowRule, rule_for
 from .tape import NotReplayable, Step, Tape, Value
 
 Spans = dict[Value, range]
@@ -34,6 +34,23 @@ class Phase:
         """For each value, the index of the last step that uses it."""
         steps = enumerate(self.steps)
         return {value: index for index, step in steps for value in (*step.operands, *step.results)}
+
+    @cached_property
+    def lives(self) -> list[tuple[Value, int, int]]:
+        """The values that take memory of their own, each with its first step and the last that needs it."""
+        ends = dict(self.last_uses)
+        for step in reversed(self.steps):
+            if step.is_view and step.operands:
+                ends[step.operands[0]] = max(ends[each] for each in (step.operands[0], *step.results))
+        lives, seen = [], set()
+        for index, step in enumerate(self.steps):
+            # Reshaping rows that were cut from a larger tensor makes a copy.
+            is_free = step.is_view and not (self.rules and step.name in RESHAPES)
+            for value in (*step.operands, *step.results):
+                if value not in seen and not (is_free and value in step.results):
+                    lives.append((value, index, ends[value]))
+                seen.add(value)
+        return lives
 
     def band_count(self, rows: int) -> int:
         """How many bands there are, with that many rows where the picture is tallest."""

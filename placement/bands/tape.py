@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import chain
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
 from ..tracing.kernels import Kernels
+from ..tracing.shell import Shell
 from ..tracing.weightless import Weightless
 
 aten = torch.ops.aten
@@ -70,7 +71,7 @@ class Step:
         """An argument, or its default."""
         if name in self.arguments:
             return self.arguments[name]
-        return next((each.default_value for each in self.func._schema.arguments if each.name == name), None)
+        return _defaults(self.func).get(name)
 
 
 @dataclass(frozen=True)
@@ -130,12 +131,11 @@ class _Recorder(Weightless):
         return value
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._inside or func is torch.ops.prim.device.default or func is aten.cudnn_convolution.default:
+        if self._inside or func is aten.cudnn_convolution.default:
             return super().__torch_dispatch__(func, types, args, kwargs)
         if func is aten.dropout_.default and not args[2]:  # not training
             return args[0]
-        names = (each.name for each in func._schema.arguments)
-        given = dict(zip(names, args, strict=False)) | (kwargs or {})
+        given = dict(zip(_defaults(func), args, strict=False)) | (kwargs or {})
         tensors: list[torch.Tensor] = []
         arguments = {name: self._with_values(each, tensors) for name, each in given.items()}
         self._inside = True
@@ -168,7 +168,7 @@ class _Recorder(Weightless):
         written: bool = False,
     ) -> None:
         if written:
-            if not isinstance(made[0], FakeTensor):
+            if not isinstance(made[0], Shell):
                 raise NotReplayable("it writes into a tensor that it keeps")
             self._writes[_storage(made[0])] = self._writes.get(_storage(made[0]), 0) + 1
         step = Step(func, arguments, tuple(map(self.note, made)), is_view)
@@ -186,8 +186,14 @@ class _Recorder(Weightless):
         return self.value_of(argument)
 
 
+@cache
+def _defaults(func: Any) -> dict[str, Any]:
+    """By the names of its arguments, in order."""
+    return {each.name: each.default_value for each in func._schema.arguments}
+
+
 def _storage(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata if isinstance(tensor, FakeTensor) else id(tensor)
+    return tensor.untyped_storage()._cdata if isinstance(tensor, Shell) else id(tensor)
 
 
 def _out_of_place(func: Any) -> Any:

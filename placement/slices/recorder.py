@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _python_dispatch as modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..tracing.memo import signature
+from ..tracing.shell import Shell
 from ..weights.placeholder import Placeholder
 from . import operation_rules
 from .arguments import by_name, call_with, each_tensor, written_names
@@ -28,7 +28,7 @@ from .views import views_of
 aten = torch.ops.aten
 
 _COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
-_PLAIN = (torch.Tensor, torch.nn.Parameter, FakeTensor, Placeholder, LazyTensor)
+_PLAIN = (torch.Tensor, torch.nn.Parameter, Shell, Placeholder, LazyTensor)
 _FILLS = {
     "empty_like",
     "full_like",

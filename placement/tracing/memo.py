@@ -1,6 +1,6 @@
 """What an operation did to shapes and memory, so that its repeats need not be worked out.
 
-Fake tensors take about half a millisecond an operation, and a model repeats a few hundred distinct ones.
+Meta kernels take up to half a millisecond an operation, and a model repeats a few hundred distinct ones.
 """
 
 from collections.abc import Container, Hashable, Sequence
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..measures import Peak
+from .shell import META, Layout, Shell, layout_of
 
 
 def signature(value: Any, tensors: list[torch.Tensor]) -> Hashable:
@@ -25,7 +26,7 @@ def signature(value: Any, tensors: list[torch.Tensor]) -> Hashable:
 @dataclass(frozen=True)
 class Output:
     dtype: torch.dtype
-    layout: tuple[int, Sequence[int], Sequence[int]]  # offset, shape and strides
+    layout: Layout
     storage_bytes: int
     operand: int | None  # that it is, or is a view of
     is_operand: bool
@@ -36,7 +37,7 @@ class Output:
         cls, tensor: torch.Tensor, storages: Sequence[Any], operands: Sequence[Any], counted: Container[int]
     ) -> "Output":
         """Describes a result. `storages` identifies each operand's, and `counted` those with memory."""
-        layout = int(tensor.storage_offset()), tensor.shape, tensor.stride()
+        layout = layout_of(tensor)
         for index, operand in enumerate(operands):
             if operand is tensor:
                 return cls(tensor.dtype, layout, 0, index, True, False)
@@ -47,10 +48,10 @@ class Output:
 
     def shell(self, operands: Sequence[torch.Tensor]) -> torch.Tensor:
         if self.operand is None:
-            storage = torch.UntypedStorage(self.storage_bytes, device="meta")
+            storage = torch.UntypedStorage(self.storage_bytes, device=META)
         else:
             storage = operands[self.operand].untyped_storage()
-        return torch.empty(0, dtype=self.dtype, device="meta").set_(storage, *self.layout)
+        return Shell(storage, self.dtype, self.layout)
 
 
 @dataclass(frozen=True)

@@ -32,10 +32,10 @@ class Trace:
     spills: Sequence[Spill]
     passes: float = 1  # how many times the calls stand for
 
-    def towards(self, other: "Trace", share: float) -> "Trace":
-        """This one, with its memory moved along the line to the other's."""
-        layers = {name: own.towards(other.layers.get(name, own), share) for name, own in self.layers.items()}
-        return replace(self, peak=self.peak.towards(other.peak, share), layers=layers)
+    def plus(self, size_bytes: int) -> "Trace":
+        """This one, with that much more alive throughout."""
+        layers = {name: own.plus(size_bytes) for name, own in self.layers.items()}
+        return replace(self, peak=self.peak.plus(size_bytes), layers=layers)
 
 
 class Tracer:
@@ -84,10 +84,10 @@ class Tracer:
         self.spills += self.spills[start.spills : end.spills]
         for call in self.calls[start.calls : end.calls]:
             name = names.get(call.layer, call.layer)
-            self.calls.append(call._replace(layer=name))
+            self.calls.append(Call(name, *call[1:]))
             for peaks in (self._peaks, self._spans):
                 if peak := peaks.get(call.layer):
-                    peaks[name] = peak.or_more(peaks.get(name, peak))
+                    peaks[name] = peak.or_more(peaks[name]) if name in peaks else peak
 
     def attention(
         self, live: Callable[..., Any], fused: Callable[..., Any], *args: Any, **kwargs: Any

@@ -1,7 +1,7 @@
 """A mode in which tensors have shapes but no memory, and which counts what they would have taken.
 
 Small tensors that depend on no weight stay real, because models read them: token masks, timesteps, grid
-sizes. Everything is on the CPU, as fake CUDA tensors would open a real context.
+sizes. Everything is on the CPU, as even weightless CUDA tensors would open a real context.
 """
 
 from __future__ import annotations
@@ -9,12 +9,12 @@ from __future__ import annotations
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from ..devices.machine import CPU
 from ..measures import Peak
@@ -23,6 +23,7 @@ from ..weights.placeholder import Placeholder
 from . import kernels
 from .kernels import Kernels
 from .memo import Memo, Output, signature
+from .shell import META, Shell, result_of
 
 aten = torch.ops.aten
 
@@ -30,7 +31,7 @@ aten = torch.ops.aten
 LOCK = AwaitedLock()
 
 _MAX_REAL_ELEMENTS = 1 << 14
-_PLAIN = (torch.Tensor, torch.nn.Parameter, FakeTensor, Placeholder)
+_PLAIN = (torch.Tensor, torch.nn.Parameter, Shell, Placeholder)
 _COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 _CONVOLUTION = aten.convolution.default
 
@@ -53,13 +54,11 @@ class Weightless(TorchDispatchMode):
         self.live_bytes = 0
         self.arithmetic = 0  # multiplications and additions so far
         self._kernels = kernel_set
-        self._fakes = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
-        self._fakes.cache_enabled = False  # the memos have caught all that its own cache would
         self._fused = {aten.scaled_dot_product_attention.default} | (
             set() if kernel_set is Kernels.CPU else {aten.rms_norm.default}
         )
         self._peak = Peak()
-        self._counted: set[int] = set()
+        self._counted: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         self._memos = {} if memos is None else memos
 
     @contextmanager
@@ -70,7 +69,7 @@ class Weightless(TorchDispatchMode):
     def uncounted(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """A tensor that is on another device than the one being measured."""
         with _disable_current_modes():
-            return self._fake(torch.empty(tuple(shape), dtype=dtype, device="meta"))
+            return Shell.of(torch.empty(tuple(shape), dtype=dtype, device=META))
 
     def count_from_here(self) -> None:
         """What is alive now was there before the pass."""
@@ -88,8 +87,6 @@ class Weightless(TorchDispatchMode):
         self._peak = self._peak.or_more(Peak(tensors, tensors + workspace_bytes))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.prim.device.default:
-            return CPU
         if any(each not in _PLAIN for each in types):
             return NotImplemented  # a quantised tensor, which comes back as operations on its parts
         kwargs = dict(kwargs or {})
@@ -108,7 +105,7 @@ class Weightless(TorchDispatchMode):
             return self._repeat(memo, operands)
 
         earlier, before, arithmetic = self.take_peak(), self.live_bytes, self.arithmetic
-        is_composite = func not in self._fused and func.has_kernel_for_dispatch_key(_COMPOSITE.name)
+        is_composite = func not in self._fused and _is_composite(func)
         try:
             if is_composite:
                 # So that its inner tensors are counted. `decompose` would take the compiler's version.
@@ -130,8 +127,8 @@ class Weightless(TorchDispatchMode):
     ) -> None:
         container = type(result) if type(result) in (list, tuple) else None
         made = result if container else [result]
-        if all(isinstance(each, FakeTensor) for each in made):
-            storages = [isinstance(each, FakeTensor) and each.untyped_storage()._cdata for each in operands]
+        if all(isinstance(each, Shell) for each in made):
+            storages = [isinstance(each, Shell) and each.untyped_storage()._cdata for each in operands]
             outputs = tuple(Output.of(each, storages, operands, self._counted) for each in made)
             self._memos[key] = Memo(outputs, container, rise, arithmetic)
 
@@ -143,7 +140,7 @@ class Weightless(TorchDispatchMode):
             if output.is_operand and output.operand is not None:
                 made.append(operands[output.operand])
                 continue
-            made.append(FakeTensor(self._fakes, output.shell(operands), CPU))
+            made.append(output.shell(operands))
             if output.counted:
                 self._count(made[-1].untyped_storage())
         return memo.container(made) if memo.container else made[0]
@@ -156,8 +153,7 @@ class Weightless(TorchDispatchMode):
         result = self._run(func, args, kwargs, operands)
         self.arithmetic += kernels.operations(func, args, result)
         if not func.is_view and not func._schema.is_mutable:
-            made = [each for each in tree_leaves(result) if isinstance(each, torch.Tensor)]
-            for tensor in made:
+            for tensor in _tensors_in(result):
                 self._count(tensor.untyped_storage())
             self.note_peak(0, self._workspace_bytes(args[0], args[1], result) if func is _CONVOLUTION else 0)
         return result
@@ -187,31 +183,30 @@ class Weightless(TorchDispatchMode):
         if func is aten._local_scalar_dense.default and args[0].dtype == torch.bool:
             return False
 
-        fake_args, fake_kwargs = tree_map_only(torch.Tensor, self._fake, (args, kwargs))
-        with self._fakes:
-            result = func(*fake_args, **fake_kwargs)
-        made = [each for each in tree_leaves(result) if isinstance(each, torch.Tensor)]
-        if not may_compute or any(each.numel() > _MAX_REAL_ELEMENTS for each in made):
+        result = result_of(func, args, kwargs)
+        if not may_compute or any(each.numel() > _MAX_REAL_ELEMENTS for each in _tensors_in(result)):
             return result
         real = func(*args, **kwargs)
         return real.zero_() if func.__name__.startswith(("empty", "new_empty")) else real
 
-    def _fake(self, tensor: torch.Tensor) -> torch.Tensor:
-        if isinstance(tensor, FakeTensor) and tensor.fake_mode is self._fakes:
-            return tensor
-        shell = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-        return FakeTensor(self._fakes, shell, CPU)
-
     def _count(self, storage: torch.UntypedStorage) -> None:
         if (key := storage._cdata) not in self._counted:
-            self._counted.add(key)
             self.live_bytes += storage.nbytes()
-            weakref.finalize(storage, self._uncount, key, storage.nbytes()).atexit = False
+            self._counted[key] = weakref.ref(storage, partial(self._uncount, key, storage.nbytes()))
 
-    def _uncount(self, key: int, size_bytes: int) -> None:
-        if key in self._counted:
-            self._counted.remove(key)
-            self.live_bytes -= size_bytes
+    def _uncount(self, key: int, size_bytes: int, gone: object) -> None:
+        del self._counted[key]
+        self.live_bytes -= size_bytes
+
+
+@cache
+def _is_composite(func: Any) -> bool:
+    return bool(func.has_kernel_for_dispatch_key(_COMPOSITE.name))
+
+
+def _tensors_in(result: Any) -> list[torch.Tensor]:
+    results = result if isinstance(result, list | tuple) else [result]
+    return [each for each in results if isinstance(each, torch.Tensor)]
 
 
 def _is_real(tensor: torch.Tensor) -> bool:

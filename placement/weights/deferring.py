@@ -14,6 +14,7 @@ from .source import Zeros, source_of
 
 # Smaller tensors of zeros are usually tables that a constructor goes on to fill.
 _MIN_DEFERRED_ZEROS = 1 << 18
+_MAKERS = (torch.empty, torch.zeros)
 
 
 def placeholders(file: WeightFile) -> dict[str, torch.Tensor]:
@@ -38,8 +39,11 @@ def deferring() -> Iterator[None]:
 class _EmptyIsDeferred(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in (torch.empty, torch.zeros) and not kwargs.keys() & {"out", "pin_memory", "memory_format"}:
-            like = func(*args, **{**kwargs, "device": "meta"})
+        if func is torch._has_compatible_shallow_copy_type and isinstance(args[0], Placeholder):
+            return True  # as the dispatcher would say, for each parameter of each `Module.to`
+        if func in _MAKERS and not kwargs.keys() & {"out", "pin_memory", "memory_format"}:
+            with torch._C._DisableTorchDispatch():
+                like = func(*args, **{**kwargs, "device": "meta"})
             if func is torch.empty or like.numel() >= _MIN_DEFERRED_ZEROS:
                 return Placeholder(Cell(Zeros(like.shape, like.dtype)), CPU)
         return func(*args, **kwargs)

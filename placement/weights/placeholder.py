@@ -113,6 +113,8 @@ class Placeholder(torch.Tensor):
 
     @data.setter
     def data(self, new: torch.Tensor) -> None:
+        if new is self:
+            return
         if isinstance(new, Placeholder) and new.cell is self.cell:
             pass  # the same weight on another device
         elif isinstance(self, torch.nn.Parameter) and (new.shape, new.dtype) == (self.shape, self.dtype):

@@ -24,11 +24,12 @@ from .settings import ConfiguredFile
 
 
 def build_diffusion(recipe: Recipe, to_run: bool) -> Built:
-    file = recipe.files[0]
+    because = "this model cannot compute in"
+    file = _as_detected(recipe, because)
     patcher = _diffusion_patcher(file, to_run)
     supported = patcher.model.model_config.supported_inference_dtypes
-    adjusted = file.for_model(supported, "this model cannot compute in")
-    if adjusted is not file:
+    adjusted = file.for_model(supported, because)
+    if adjusted != file:
         patcher = _diffusion_patcher(adjusted, to_run)
 
     model, wanted = patcher.model, adjusted.run_dtype
@@ -65,12 +66,20 @@ def build_text_encoder(recipe: Recipe, to_run: bool) -> Built | None:
 
 
 def build_vae(recipe: Recipe, to_run: bool) -> Built | None:
-    file = recipe.files[0]
+    because = "this VAE cannot compute in"
+    file = _as_detected(recipe, because)
     if (vae := _vae(file)) is None:
         return None
-    adjusted = file.for_model(vae.working_dtypes, "this VAE cannot compute in")
-    vae = vae if adjusted is file else _vae(adjusted)
+    adjusted = file.for_model(vae.working_dtypes, because)
+    vae = vae if adjusted == file else _vae(adjusted)
     return Built(vae, vae.first_stage_model, (adjusted,), vae.vae_dtype, vae.vae_dtype)
+
+
+def _as_detected(recipe: Recipe, because: str) -> ConfiguredFile:
+    """Adjusts the settings before the model is built, if detection allows it, to spare a second build."""
+    file = recipe.files[0]
+    is_known = file.supported_dtypes and file.role is recipe.kind.role
+    return file.for_model(file.supported_dtypes, because) if is_known else file
 
 
 def _from_checkpoint(file: ModelFile, **arguments: Any) -> Any:

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import comfy.model_detection
 import comfy.sd
+import torch
 
 from ...caches import CacheId, Caches
 from ...config import ModelConfig, Role
@@ -17,7 +18,14 @@ from .. import compat
 
 CLIP_TYPES = {each.name.lower(): each for each in comfy.sd.CLIPType}
 
-_DETECTED = CacheId[tuple[Role, Any]](64)  # telling a VAE means building it
+
+class _Detected(NamedTuple):
+    role: Role
+    checkpoint: Any = None
+    supported_dtypes: Sequence[torch.dtype] = ()
+
+
+_DETECTED = CacheId[_Detected](64)  # telling a VAE means building it
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,7 @@ class ModelFile:
     weights: WeightFile
     role: Role  # of a checkpoint: diffusion
     checkpoint: Any  # ComfyUI's model config, if the file has more than its diffusion model
+    supported_dtypes: Sequence[torch.dtype]  # that the model of its role computes in, if detection shows them
 
     @property
     def title(self) -> str:
@@ -49,16 +58,16 @@ def inspect_file(config: ModelConfig, caches: Caches) -> ModelFile:
 
 
 @raising_read_faults()
-def _detect(config: ModelConfig, weights: WeightFile) -> tuple[Role, Any]:
+def _detect(config: ModelConfig, weights: WeightFile) -> _Detected:
     prefix = comfy.model_detection.unet_prefix_from_state_dict(placeholders(weights))
 
     def detect(prefix: str) -> Any:
         metadata = compat.metadata(weights)
         return comfy.model_detection.model_config_from_unet(placeholders(weights), prefix, metadata=metadata)
 
-    def is_vae() -> bool:
+    def as_vae() -> Any:
         vae = comfy.sd.VAE(sd=placeholders(weights), metadata=compat.metadata(weights))
-        return vae.first_stage_model is not None
+        return None if vae.first_stage_model is None else vae
 
     def is_renamed_diffusion_model() -> bool:
         loader = comfy.sd.load_diffusion_model_state_dict
@@ -66,25 +75,29 @@ def _detect(config: ModelConfig, weights: WeightFile) -> tuple[Role, Any]:
 
     if model_config := _attempt(lambda: detect(prefix)):
         has_more = not all(name.startswith(prefix) for name in weights.header.entries)
-        return Role.DIFFUSION, model_config if has_more else None
+        return _Detected(Role.DIFFUSION, model_config if has_more else None, _dtypes_of(model_config))
     is_lora = any(re.search(r"lora[_.]|lokr_|hada_", name) for name in weights.header.entries)
     # Cheap tests first: the last two build a model.
     tests: list[tuple[Role, Callable[[], Any]]] = [
         (Role.DIFFUSION, lambda: detect("")),
         (Role.TEXT_ENCODER, lambda: _text_encoder_kind(weights)),
-        (Role.VAE, is_vae),
+        (Role.VAE, as_vae),
         (Role.DIFFUSION, is_renamed_diffusion_model),
         # Some, such as projections, are only recognised beside another file.
         (Role.TEXT_ENCODER, lambda: config.folder == "text_encoders" and not is_lora),
     ]
     for role, test in tests:
-        if _attempt(test):
-            return role, None
+        if found := _attempt(test):
+            return _Detected(role, None, _dtypes_of(found))
     way_out = "Choose another file, or update ComfyUI if the model is newer than it."
     if is_lora:
         way_out = "It looks like a LoRA: move it to the loras folder and use a LoRA loader."
     cause = f"{config.title} is not a checkpoint, diffusion model, text encoder or VAE that ComfyUI knows."
     raise StagehandError(f"{cause} {way_out}", "bad_file")
+
+
+def _dtypes_of(found: Any) -> tuple[torch.dtype, ...]:
+    return tuple(getattr(found, "supported_inference_dtypes", None) or getattr(found, "working_dtypes", ()))
 
 
 def clip_type_for(name: str, encoders: Sequence[ModelFile], model_config: Any) -> Any:

@@ -134,7 +134,7 @@ def configure(
             wanted = Keyword.AUTO
     compute_dtype = wanted if isinstance(wanted, torch.dtype) else None
     file = ConfiguredFile(
-        *(file.config, file.weights, file.role, file.checkpoint),
+        *(file.config, file.weights, file.role, file.checkpoint, file.supported_dtypes),
         FileTiers(file.title, devices),
         ids,
         execution,

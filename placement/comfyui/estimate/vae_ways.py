@@ -38,7 +38,8 @@ _BAND_COUNTS = sorted(factor << shift for factor in (2, 3) for shift in range(12
 _LEAST_ROWS = 16  # below this the halos cost more than the bands save
 _LEAST_ROWS_IN_RAM = 8
 _SHORT = 3  # latent frames, by which a causal model's caches are full
-_PROBES = (5, 7)  # latent frames, from which a long video's memory is extrapolated
+_PROBE = 5  # latent frames, from which a long video's memory is worked out
+_LATENT_COPIES = 4  # that such a model keeps of all frames: means and variances, and those joined
 
 
 @dataclass(frozen=True)
@@ -73,12 +74,12 @@ class Piece:
 @dataclass(frozen=True)
 class _Banding:
     schedule: Schedule
-    needs: dict[tuple[int, Kernels], sizing.BandMemory] = field(default_factory=dict)
+    needs: dict[tuple[int, Kernels, float], sizing.BandMemory] = field(default_factory=dict)
 
-    def need(self, rows: int, kernels: Kernels) -> sizing.BandMemory:
-        if (rows, kernels) not in self.needs:
-            self.needs[rows, kernels] = sizing.need(self.schedule, rows, kernels)
-        return self.needs[rows, kernels]
+    def need(self, rows: int, kernels: Kernels, stretch: float) -> sizing.BandMemory:
+        if (key := (rows, kernels, stretch)) not in self.needs:
+            self.needs[key] = sizing.need(self.schedule, *key)
+        return self.needs[key]
 
     def calls(self, rows: int) -> list[Call]:
         """The order of the layers: for two bands of a long phase, and for all of a short one."""
@@ -118,25 +119,18 @@ class _VaeEstimator:
         self._is_plain = len(self._shape) > 3 and vae.extra_1d_channel is None and not tiles_itself
         self._expected = vae_calls.shape_by_ratios(vae, work.decoding, self._shape)
 
-    def _probes(self, shape: tuple[int, ...]) -> tuple[list[tuple[int, ...]], float]:
-        """The shapes to study for this one, and how far along the line through them it lies."""
-        if (
-            self._work.will_run
-            or len(shape) < 5
-            or not vae_calls.works_frame_by_frame(self._twin.built.module)
-        ):
-            return [shape], 0
-        near, far = (
-            n if self._work.decoding else len(vae_calls.pixel_span(self._vae, -3, range(n))) for n in _PROBES
-        )
-        if shape[2] <= near + far:
-            return [shape], 0
-        return [(*shape[:2], n, *shape[3:]) for n in (near, far)], (shape[2] - near) / (far - near)
+    def _probe(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape to study for this one: its first frames, where the later ones repeat their work."""
+        work = self._work
+        if work.will_run or len(shape) < 5 or not vae_calls.works_frame_by_frame(self._twin.built.module):
+            return shape
+        frames = _PROBE if work.decoding else len(vae_calls.pixel_span(self._vae, -3, range(_PROBE)))
+        return (*shape[:2], min(frames, shape[2]), *shape[3:])
 
     @cached_property
     def result_shape(self) -> tuple[int, ...] | None:
         """The result's shape with channels second, as the model gives it."""
-        is_whole = not self._work.tile and len(self._probes(self._shape)[0]) == 1
+        is_whole = not self._work.tile and self._probe(self._shape) == self._shape
         found = self._trace(self._shape) if is_whole or not self._expected else None
         return found.result.shape if found and isinstance(found.result, Blank) else self._expected
 
@@ -200,14 +194,13 @@ class _VaeEstimator:
         return replace(working, host_bytes=host, filling_bytes=0 if way is Way.WHOLE else result)
 
     def _in_bands(self, result: tuple[int, ...]) -> Iterator[WorkingMemory]:
-        (shapes, share), on_cpu = self._probes(self._item), self._device == CPU
+        probe, on_cpu = self._probe(self._item), self._device == CPU
         if not self._work.is_as_built():
             return
-        keys = ((self._work.decoding, shape) for shape in shapes)
-        bandings = [study(self._twin, _BANDINGS, key, partial(self._record, key[1])) for key in keys]
-        banding, far = bandings[0], bandings[-1]
-        if banding is None or far is None:
+        banding = study(self._twin, _BANDINGS, (self._work.decoding, probe), partial(self._record, probe))
+        if banding is None:
             return
+        stretch = 1 if probe == self._item else (self._item[2] - 1) / (probe[2] - 1)
         height = banding.schedule.height
         heights = list(dict.fromkeys(-(-height // count) for count in _BAND_COUNTS))
         choices = [Bands(rows) for rows in heights if rows >= _LEAST_ROWS]
@@ -218,7 +211,7 @@ class _VaeEstimator:
         pictured = result if self._work.decoding else self._shape
         for bands in choices:
             kernels = kernels_of(self._twin, self._device)
-            need = banding.need(bands.rows, kernels).towards(far.need(bands.rows, kernels), share)
+            need = banding.need(bands.rows, kernels, stretch)
             working = WorkingMemory(
                 Estimate.TRACED,
                 Way.BANDED,
@@ -282,11 +275,19 @@ class _VaeEstimator:
     def _trace(self, shape: tuple[int, ...]) -> Trace | None:
         if float_bytes(self._expected or shape) > ABSURD_BYTES:
             return None
-        shapes, share = self._probes(shape)
-        near, far = self._trace_of_any_size(shapes[0]), self._trace_of_any_size(shapes[-1])
-        if near is None or far is None or near is far:
-            return near and far
-        return replace(near.towards(far, share), passes=shape[2] / shapes[0][2])
+        probe = self._probe(shape)
+        found = self._trace_of_any_size(probe)
+        if found is None or probe == shape:
+            return found
+        longer = found.plus(self._all_frames_bytes(shape) - self._all_frames_bytes(probe))
+        return replace(longer, passes=shape[2] / probe[2])
+
+    def _all_frames_bytes(self, shape: tuple[int, ...]) -> int:
+        """What a model that works frame by frame holds of the whole video."""
+        work, vae = self._work, self._vae
+        given, made = math.prod(shape), math.prod(vae_calls.shape_by_ratios(vae, work.decoding, shape) or ())
+        values = 2 * given + (0 if work.is_own else made) if work.decoding else given + _LATENT_COPIES * made
+        return int(values * vae.vae_dtype.itemsize)
 
     def _trace_of_any_size(self, shape: tuple[int, ...]) -> Trace | None:
         key = self._work.decoding, self._work.is_own, shape

@@ -85,7 +85,7 @@ def test_whatever_happens_between_blocks_that_were_left_out_is_noticed(between):
 
 
 @pytest.mark.parametrize("node", ["StagehandVAEDecode", "StagehandVAEEncode"])
-def test_a_long_video_is_planned_from_two_short_ones(comfy, monkeypatch, node):
+def test_a_long_video_is_planned_from_its_first_frames(comfy, monkeypatch, node):
     job = Job("wan", None)
     if node == "StagehandVAEDecode":
         given = {"samples": job.graph.add("TestbedLatent", shape="1 16 17 16 16")}
