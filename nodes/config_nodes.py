@@ -70,7 +70,7 @@ class ModelConfigNode(io.ComfyNode):
                 io.Combo.Input(
                     "file",
                     SESSION.folders.file_names(),
-                    tooltip="A checkpoint, diffusion model, text encoder or VAE.",
+                    tooltip="A checkpoint, diffusion model, text encoder, VAE, ControlNet or the like.",
                 ),
                 sockets.VRAM_CONFIG.Input(
                     "vram_config",

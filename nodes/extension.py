@@ -5,6 +5,7 @@ from comfy_api.latest import ComfyExtension, io
 
 from ..placement.comfyui.analysis import validation
 from . import (
+    auxiliary_loader_nodes,
     config_nodes,
     loader_node,
     policy_node,
@@ -33,6 +34,7 @@ class Stagehand(ComfyExtension):
             vae_nodes.VAEEncodeNode,
             vae_nodes.VAEDecodeAudioNode,
             release_node.ReleaseNode,
+            *auxiliary_loader_nodes.NODES,
         ]
 
 

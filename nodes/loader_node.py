@@ -10,7 +10,24 @@ from ..placement.policy import Policy
 from . import sockets
 
 
-class LoaderNode(io.ComfyNode):
+def run_inputs() -> list[io.Input]:
+    """Those that hold for the whole run, at whichever loader they are."""
+    return [
+        sockets.VRAM_LIMIT.Input("vram_limit", optional=True, tooltip="Without one, whatever is free."),
+        sockets.POLICY.Input(
+            "policy", optional=True, tooltip="Which GPU each model uses. It covers every Loader."
+        ),
+    ]
+
+
+class LoaderBase(io.ComfyNode):
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: object) -> str:
+        # ComfyUI asks before any node runs, which is when cached models must go to this run's cards.
+        return SESSION.begin_run().plan.fingerprint(executing_node_id())
+
+
+class LoaderNode(LoaderBase):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(
@@ -26,12 +43,7 @@ class LoaderNode(io.ComfyNode):
                     default="auto",
                     tooltip="What the text encoders serve. auto follows this Loader's diffusion model.",
                 ),
-                sockets.VRAM_LIMIT.Input(
-                    "vram_limit", optional=True, tooltip="Without one, whatever is free."
-                ),
-                sockets.POLICY.Input(
-                    "policy", optional=True, tooltip="Which GPU each model uses. It covers every Loader."
-                ),
+                *run_inputs(),
             ],
             outputs=[
                 io.Model.Output(tooltip="The diffusion model, for staged or stock nodes."),
@@ -44,11 +56,6 @@ class LoaderNode(io.ComfyNode):
     async def validate_inputs(cls, model_configs: object) -> bool | str:
         # ComfyUI repeats a message for each input that is named here, and drops it if none is.
         return await validation.verdict()
-
-    @classmethod
-    def fingerprint_inputs(cls, **inputs: object) -> str:
-        # ComfyUI asks before any node runs, which is when cached models must go to this run's cards.
-        return SESSION.begin_run().plan.fingerprint(executing_node_id())
 
     @classmethod
     def execute(

@@ -39,6 +39,18 @@ class Role(Enum):
     DIFFUSION = "diffusion"
     TEXT_ENCODER = "text_encoder"
     VAE = "vae"
+    CONTROLNET = "controlnet"
+    MODEL_PATCH = "model_patch"
+    CLIP_VISION = "clip_vision"
+    STYLE_MODEL = "style_model"
+    UPSCALER = "upscaler"
+    AUDIO_ENCODER = "audio_encoder"
+    GEOMETRY = "geometry"
+    BACKGROUND_REMOVAL = "background_removal"
+
+
+MAIN_ROLES = (Role.DIFFUSION, Role.TEXT_ENCODER, Role.VAE)
+COMPANION_ROLES = (Role.CONTROLNET, Role.MODEL_PATCH)  # they run inside the diffusion model's steps
 
 
 class Part(Enum):

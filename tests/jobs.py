@@ -1,5 +1,6 @@
 """The same small jobs on stock nodes and on staged ones."""
 
+from comfyui_stagehand.placement.comfyui.models.kinds import AUXILIARY_KINDS
 from comfyui_stagehand.placement.comfyui.session.state import SESSION
 from harness import call
 from testbed import models
@@ -39,6 +40,14 @@ def add_loader(graph, files, settings=None, limit=None, clip_type="auto", policy
     if policy is not None:
         limits["policy"] = graph.add("StagehandPolicy", **{"mode": "auto", **policy})
     return graph.add("StagehandLoader", model_configs=merged, clip_type=clip_type, **limits)
+
+
+def add_auxiliary(graph, loader, file, settings=None, **config):
+    """`loader` is Stagehand's node. With STOCK, ComfyUI's for that kind takes its place."""
+    if settings != STOCK:
+        return graph.add(loader, model_config=add_config(graph, file, settings, **config))
+    stock = AUXILIARY_KINDS[loader].stock_loader
+    return graph.add(stock.node, **{stock.input: file})
 
 
 class Job:

@@ -141,7 +141,7 @@ def input_specs(node: Any, declared: dict[str, Any], inputs: dict[str, Any]) -> 
     return declared, None
 
 
-def main_method(node: Any) -> str:
+def _main_method(node: Any) -> str:
     return "execute" if hasattr(node, "define_schema") else str(node.FUNCTION)
 
 
@@ -150,12 +150,26 @@ def validates_itself(node: Any) -> bool:
     return hasattr(node, "VALIDATE_INPUTS") and not hasattr(node, "define_schema")
 
 
-def call_method(node: Any, name: str, inputs: dict[str, Any], nesting: Any) -> Any:
+def run_node(
+    node: Any, inputs: dict[str, Any], nesting: Any, through: Callable[[Any], Any] | None = None
+) -> tuple[Any, ...]:
+    """Gives a node's outputs. `through` is given its function, and returns the one to call."""
+    result = call_method(node, _main_method(node), inputs, nesting, through)
+    return tuple(result["result"] if isinstance(result, dict) else getattr(result, "args", result))
+
+
+def call_method(
+    node: Any, name: str, inputs: dict[str, Any], nesting: Any, through: Callable[[Any], Any] | None = None
+) -> Any:
     """Calls a node's method outside any prompt, so that its hidden inputs are all None."""
-    if not hasattr(node, "define_schema"):
-        return getattr(node(), name)(**inputs)
+    method = getattr(node.PREPARE_CLASS_CLONE(None) if hasattr(node, "define_schema") else node(), name)
     nested = _io.build_nested_inputs(inputs, nesting) if nesting else inputs
-    return getattr(node.PREPARE_CLASS_CLONE(None), name)(**nested)
+    return (through(method) if through else method)(**nested)
+
+
+def least_working_bytes() -> int:
+    """What ComfyUI leaves for a pass that it knows nothing of."""
+    return int(management.minimum_inference_memory() - management.extra_reserved_memory())
 
 
 def has_chunked_io(vae_model: Any) -> bool:

@@ -102,6 +102,12 @@ class Budget:
         """The most that a stage takes before it looks for a smaller way. A little is not worth that."""
         return min(self.most_bytes, max(self.allowed_bytes, _LITTLE_BYTES))
 
+    def less(self, size_bytes: int) -> Budget:
+        """This budget beside others that take so much, as far as they can have it."""
+        sizes = (self.spare_bytes, self.allowed_bytes, self.most_bytes)
+        spare, allowed, most = (size - size_bytes for size in sizes)
+        return Budget(spare, allowed, most, self.capacity_bytes, self.bound)
+
     def capped(self, cap_bytes: int | None) -> Budget:
         """This budget for a component that a Policy allows only so much RAM."""
         if cap_bytes is None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from ..config import Keyword, Role
+from ..config import COMPANION_ROLES, MAIN_ROLES, Keyword, Role
 from ..errors import Finding
 from ..units import size_text
 from .budget import CONTEXT_BYTES, budget_on
@@ -13,7 +13,7 @@ from .footprints import ComponentFootprint, Estimate, StageFootprint, Workload
 from .resolved_policy import ResolvedPolicy
 from .stage_plan import unbounded
 
-_ROLES = [role.value for role in Role]
+_MAIN, _COMPANIONS = ({role.value for role in roles} for roles in (MAIN_ROLES, COMPANION_ROLES))
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def candidates_of(trials: Mapping[torch.device, Workload]) -> list[Candidate]:
     found: dict[str, Candidate] = {}
     for card, workload in trials.items():
         for name, each in workload.components.items():
-            if each.role in _ROLES:
+            if each.role in _MAIN or (each.managed and each.role not in _COMPANIONS):
                 known = found.get(name, Candidate(each, {}))
                 device = card if each.is_free else each.device
                 found[name] = replace(known, needs={**known.needs, device: _need(each, workload)})
@@ -82,8 +82,8 @@ def _need(component: ComponentFootprint, workload: Workload) -> CardNeed:
                 continue
             working = next(iter(stage.ways))
             plan = unbounded(stage.layers, device, working)
-            stock = [each for name in stage.components if not (each := workload.components[name]).managed]
-            peak = max(peak, plan.needed_bytes[device] + sum(each.weight_bytes for each in stock))
+            beside = (workload.components[name] for name in stage.components[bool(stage.layers) :])
+            peak = max(peak, plan.needed_bytes[device] + sum(each.weight_bytes for each in beside))
             weights = max(weights, plan.weight_bytes.get(device, 0))
             # A text encoder's working memory is small whatever the prompt.
             is_known &= working.estimate is not Estimate.UNKNOWN or component.role == Role.TEXT_ENCODER.value

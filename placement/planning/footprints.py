@@ -121,6 +121,15 @@ class ComponentFootprint:
 
 
 @dataclass(frozen=True)
+class Companion:
+    """A managed model that runs inside another's passes."""
+
+    layers: Sequence[LayerFootprint]
+    prefix: str  # of its layers' names in the trace of such a pass
+    id: str = ""  # of its component
+
+
+@dataclass(frozen=True)
 class StageFootprint:
     node_id: str
     kind: str
@@ -129,6 +138,7 @@ class StageFootprint:
     ways: Iterable[WorkingMemory]  # best first; later ones are looked at only when those before do not fit
     components: tuple[str, ...] = ()  # on the compute device; a managed one comes first
     layers: tuple[LayerFootprint, ...] = ()  # of the managed one
+    companions: tuple[Companion, ...] = ()
     loras: tuple[str, ...] = ()
     staged: bool = False
     certain: bool = True  # False on a branch that a switch may not select, or with sizes from an earlier run
@@ -136,6 +146,12 @@ class StageFootprint:
     earlier_bytes: int = 0  # results that other nodes have made since the last stage
     dtype: str = ""  # that it computes in
     steps: float | None = 1  # for a sampler, its calls of the model with all conditions; None if not known
+
+    @property
+    def managed(self) -> dict[str, Sequence[LayerFootprint]]:
+        """The layers of each managed component."""
+        own = {self.components[0]: self.layers} if self.layers else {}
+        return {**own, **{each.id: each.layers for each in self.companions}}
 
 
 @dataclass(frozen=True)

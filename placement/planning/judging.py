@@ -13,7 +13,8 @@ from . import wording
 from .budget import Bound, Budget, budget_on, idle, reserve_on
 from .footprints import Estimate, StageFootprint
 from .plan import Usage
-from .stage_plan import Shortfall, StagePlan, plan_stage
+from .stage_plan import Shortfall, StagePlan
+from .together import plan_together
 from .verdict import Verdict
 
 
@@ -63,7 +64,8 @@ class Judge:
             for each, own in most.items()
         }
         most[compute] = most[compute].capped(cap_bytes)
-        plan = plan_stage(stage.layers, compute, most, stage.ways, compute == machine.ram != CPU)
+        is_unified = compute == machine.ram != CPU
+        plan = plan_together(stage.layers, stage.companions, compute, most, stage.ways, is_unified).whole
         return [self._worded(stage, each) for each in plan.shortfalls if each.certain]
 
     def _warn(self, stage: StageFootprint, plan: StagePlan, refusals: list[Finding]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..config import Keyword, Limit, Role, Tier
+from ..config import MAIN_ROLES, Keyword, Limit, Tier
 from ..devices.machine import Machine
 from ..errors import Finding, status_of
 from ..units import mb
@@ -99,7 +99,7 @@ class Plan:
         return total_of(stage.duration for stage in self.stages) if self.valid and self.is_complete else None
 
     def to_json(self) -> dict[str, Any]:
-        roles = {role.value for role in Role}
+        roles = {role.value for role in MAIN_ROLES}
         models = [each.footprint for each in self.components if each.footprint.role in roles]
         return {
             "verdict": self.verdict.value,

@@ -1,7 +1,7 @@
 """Planning a whole run: each stage in turn, with what the earlier ones left behind."""
 
 from collections import Counter
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 
 import torch
@@ -16,8 +16,9 @@ from .judging import Judge
 from .layer_map import offload_devices
 from .plan import Eviction, Plan, PlannedComponent, PlannedStage, Usage
 from .rates import RateBook
-from .stage_plan import StagePlan, devices_of, plan_stage, unbounded
+from .stage_plan import StagePlan, devices_of, unbounded
 from .timing import Duration, duration_of
+from .together import plan_together
 
 
 def plan_run(
@@ -47,7 +48,9 @@ class _RunPlanner:
         self._planned: dict[str, PlannedComponent] = {}
         # By pool, least recently used first. Stock models are here only for their copies on a card.
         self._held: dict[torch.device, dict[str, int]] = {}
-        self._active: dict[str, tuple[StageFootprint, StagePlan]] = {}  # left by stock nodes, not offloaded
+        self._active: dict[
+            str, tuple[StageFootprint, StagePlan]
+        ] = {}  # left by stock nodes, and not offloaded
         self._result_bytes = 0
         self._kinds: set[str] = set()  # of the models' stages so far
         # Nothing says when a stock loader runs, or lets go.
@@ -61,20 +64,21 @@ class _RunPlanner:
     def add(self, stage: StageFootprint, ends_node: bool) -> None:
         """Plans the next stage. A node has one for each text encoder, and they offload together."""
         machine, compute = self._machine, stage.device
-        own = stage.components[0] if stage.layers else None
+        own, managed = stage.components[0] if stage.layers else None, stage.managed
         self._result_bytes += stage.earlier_bytes
         if stage.staged:
             for name, (earlier, _) in list(self._active.items()):
                 if name != own and earlier.node_id != stage.node_id:
                     self._offload(name)
         in_ram = self._held.get(CPU, {}).get(own or "", 0)
-        held_bytes = sum(held.get(own or "", 0) for held in self._held.values())
+        held_bytes = sum(held.get(name, 0) for held in self._held.values() for name in managed)
         for held in self._held.values():
             for name in stage.components:
                 held.pop(name, None)
 
-        limit = self._workload.limit if own or stage.staged else Limit()
-        budgets = {device: self._budget(device, limit) for device in devices_of(stage.layers, compute)}
+        limit = self._workload.limit if managed or stage.staged else Limit()
+        devices = devices_of([layer for layers in managed.values() for layer in layers], compute)
+        budgets = {device: self._budget(device, limit) for device in devices}
         stock_bytes = self._stock_on_card(stage, budgets[compute])
         taken = sum(stock_bytes.values())
         cap_bytes = self._workload.components[own].cap_bytes if own and compute == CPU else None
@@ -84,20 +88,24 @@ class _RunPlanner:
         )
         layers = [replace(each, prefers_ram=True) for each in stage.layers] if in_ram else stage.layers
         rates = self._rates.for_stage(machine, compute, stage.dtype, stage.kind)
-        plan = plan_stage(
-            layers, compute, budgets, stage.ways, compute == machine.ram != CPU, rates.for_placement
+        is_unified = compute == machine.ram != CPU
+        joint = plan_together(
+            layers, stage.companions, compute, budgets, stage.ways, is_unified, rates.for_placement
         )
+        plan, plans = joint.whole, dict(zip(managed, joint.members[own is None :], strict=True))
 
         evictions = []
         for device in sorted(plan.needed_bytes, key=lambda device: (device == CPU, str(device))):
             ours = plan.peak_bytes.get(CPU, 0)
             missing = plan.needed_bytes[device] + (taken if device == compute else 0)
             evictions += self._evict(device, missing - self._budget(device, limit).spare_bytes, limit, ours)
-        usage = self._usage(stage, plan, own, stock_bytes, limit)
+        usage = self._usage(stage, plan, plans, stock_bytes, limit)
         verdict = self._judge.judge(stage, plan, budgets, usage, limit, cap_bytes)
         loaded_bytes = max(0, sum(plan.weight_bytes.values()) - held_bytes) + self._first_use_bytes(stage)
         stock_streamed_bytes = sum(self._stock[name] - size for name, size in stock_bytes.items())
-        duration = duration_of(plan, stage.steps, loaded_bytes, stock_streamed_bytes, rates)
+        duration = duration_of(
+            joint.lead, stage.steps, loaded_bytes, stock_streamed_bytes, rates, joint.companions
+        )
         duration = Duration() if stage.kind == "data" else duration
         figures = usage, plan.streamed_bytes, tuple(evictions), plan.traffic
         self._stages.append(PlannedStage(stage, plan.working, *figures, verdict, duration))
@@ -105,10 +113,11 @@ class _RunPlanner:
         self._result_bytes += plan.working.result_bytes
         self._kinds |= {stage.kind} if stage.components else set()
         self._held.setdefault(machine.pool(compute), {}).update(stock_bytes)
-        if own:
-            self._hold(own, stage, plan.copy_devices)
-            self._active[own] = stage, plan
-            self._planned.setdefault(own, self._decided(self._workload.components[own], plan, compute))
+        for name, each in plans.items():
+            self._hold(name, stage, each.copy_devices)
+            self._active[name] = stage, each
+            component = self._workload.components[name]
+            self._planned.setdefault(name, self._decided(component, each, compute, is_lead=name == own))
         if stage.staged and ends_node:
             for name in list(self._active):
                 self._offload(name)
@@ -197,7 +206,7 @@ class _RunPlanner:
 
     def _hold(self, name: str, stage: StageFootprint, copy_devices: Sequence[Set[torch.device]]) -> None:
         sizes: Counter[torch.device] = Counter()
-        for layer, devices in zip(stage.layers, copy_devices, strict=True):
+        for layer, devices in zip(stage.managed[name], copy_devices, strict=True):
             for device in devices:
                 sizes[device] += layer.bytes_on(device, stage.device)
         for held in self._held.values():
@@ -212,14 +221,14 @@ class _RunPlanner:
             return None if is_avoided else self._budget(device, self._workload.limit).spare_bytes
 
         stage, plan = self._active.pop(name)
-        resting, _ = offload_devices(stage.layers, plan.copy_devices, stage.device, unused_bytes)
+        resting, _ = offload_devices(stage.managed[name], plan.copy_devices, stage.device, unused_bytes)
         self._hold(name, stage, resting)
 
     def _usage(
         self,
         stage: StageFootprint,
         plan: StagePlan,
-        own: str | None,
+        plans: Mapping[str, StagePlan],
         stock_bytes: dict[str, int],
         limit: Limit,
     ) -> dict[torch.device, Usage]:
@@ -228,13 +237,10 @@ class _RunPlanner:
         usage = {}
         for pool in sorted(pools | {pool for pool, held in self._held.items() if held}, key=machine.id_of):
             is_ram = pool == machine.ram
-            working, padding, peak = (
-                sum(size for device, size in sizes.items() if machine.pool(device) == pool)
-                for sizes in (plan.working_bytes, plan.allowance_bytes, plan.peak_bytes)
-            )
+            working, padding, _ = self._parts_on(pool, plan)
             weights = {**self._held.get(pool, {}), **(self._always_in_ram if is_ram else {})}
             weights |= stock_bytes if pool == stage.device else {}
-            weights |= {own: peak - working - padding} if own else {}
+            weights |= {name: self._parts_on(pool, each)[2] for name, each in plans.items()}
             usage[pool] = Usage(
                 {name: size for name, size in weights.items() if size > 0},
                 working,
@@ -243,6 +249,14 @@ class _RunPlanner:
                 max(0, self._budget(pool, limit).capacity_bytes),
             )
         return usage
+
+    def _parts_on(self, pool: torch.device, plan: StagePlan) -> tuple[int, int, int]:
+        """Working memory, its allowance, and weights."""
+        working, padding, peak = (
+            sum(size for device, size in sizes.items() if self._machine.pool(device) == pool)
+            for sizes in (plan.working_bytes, plan.allowance_bytes, plan.peak_bytes)
+        )
+        return working, padding, peak - working - padding
 
     def _at_rest(self, component: PlannedComponent) -> PlannedComponent:
         """With an automatic offload tier where most of the model is when the run has ended."""
@@ -254,7 +268,7 @@ class _RunPlanner:
         return replace(component, tiers={**component.tiers, Tier.OFFLOAD: max(sizes, key=sizes.__getitem__)})
 
     def _decided(
-        self, component: ComponentFootprint, plan: StagePlan, compute: torch.device
+        self, component: ComponentFootprint, plan: StagePlan, compute: torch.device, is_lead: bool
     ) -> PlannedComponent:
         assert component.tiers is not None
         tiers = component.tiers.moved(component.device, compute)
@@ -268,7 +282,8 @@ class _RunPlanner:
         for tier in chosen:
             if (named := getattr(tiers, tier.value)) is not Keyword.AUTO:
                 chosen[tier] = named
-        reason = f"{component.why} {wording.reason(plan, tiers, compute, self._machine)}".strip()
+        reason = f"{component.why} {wording.reason(plan, tiers, compute, self._machine, is_lead)}".strip()
+        component = component if is_lead else replace(component, device=compute)
         return PlannedComponent(component, {**chosen, Tier.COMPUTATION: compute}, reason)
 
     def _unmanaged(self, component: ComponentFootprint) -> PlannedComponent:

@@ -1,7 +1,7 @@
 """A stage's time from a machine's rates, and those rates from the time that a stage took."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 
@@ -55,7 +55,12 @@ def total_of(durations: Iterable[Duration | None]) -> Duration | None:
 
 
 def duration_of(
-    plan: StagePlan, steps: float | None, loaded_bytes: int, stock_streamed_bytes: int, rates: StageRates
+    plan: StagePlan,
+    steps: float | None,
+    loaded_bytes: int,
+    stock_streamed_bytes: int,
+    rates: StageRates,
+    companions: Sequence[StagePlan] = (),
 ) -> Duration | None:
     """`loaded_bytes` are read before the first step. ComfyUI streams `stock_streamed_bytes` in each pass."""
     working, streaming = plan.working, rates.streaming
@@ -68,14 +73,15 @@ def duration_of(
         compute_s = working.operations / working.passes / streaming.compute
         reading_s, bus_s = plan.disk_bytes / streaming.disk, plan.streamed_bytes / streaming.bus
         pass_s = compute_s + max(reading_s, bus_s)
-    bus_s += stock_streamed_bytes / streaming.bus
-    pass_s = max(pass_s, bus_s)
+    reading_s += sum(each.disk_bytes for each in companions) / streaming.disk
+    bus_s += (stock_streamed_bytes + sum(each.streamed_bytes for each in companions)) / streaming.bus
+    pass_s = max(pass_s, bus_s, reading_s)
 
     # The busiest of the three sets the pace, so the pass's time is put down to it.
     passes = steps * working.passes
     busy = [compute_s, bus_s, reading_s]
     parts = [passes * pass_s * (index == busy.index(max(busy))) for index in range(3)]
-    preparing_s = passes * plan.prepared_bytes / rates.preparing
+    preparing_s = passes * sum(each.prepared_bytes for each in (plan, *companions)) / rates.preparing
     return Duration(parts[0] + preparing_s, parts[1], parts[2] + loaded_bytes / rates.loading, rates.source)
 
 

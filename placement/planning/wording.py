@@ -115,13 +115,17 @@ def holdings(plan: StagePlan, machine: Machine) -> str:
     return ", ".join([*held, f"{size_text(plan.disk_bytes)} streamed from disk"] if plan.disk_bytes else held)
 
 
-def reason(plan: StagePlan, tiers: TierDevices, compute: torch.device, machine: Machine) -> str:
+def reason(
+    plan: StagePlan, tiers: TierDevices, compute: torch.device, machine: Machine, is_lead: bool
+) -> str:
     """Says why a managed component is where it is during its stage, and where it goes afterwards."""
     on_compute = where(compute, machine)
     working = size_text(plan.working_bytes.get(compute, 0) + plan.allowance_bytes.get(compute, 0))
     is_named = Keyword.AUTO not in (tiers.onload, tiers.preparing)
     if is_named and tiers.preparing in (Keyword.DISK, tiers.onload):
         why = "as its VRAM Config says"
+    elif not is_lead:
+        why = "which is its share of the room beside the diffusion model"
     elif not plan.streamed_bytes:
         why = f"because all of it fits {on_compute} beside {working} of working memory"
     elif tiers.preparing not in (Keyword.AUTO, compute):

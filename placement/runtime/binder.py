@@ -154,6 +154,7 @@ class Binder:
         start_s = time.perf_counter()
         fetched = self._stream.acquire(layer.name) if self._stream else {}
         self.stalled_s += time.perf_counter() - start_s
+        fetched = {slot: values for slot, values in fetched.items() if not slot.is_edited}
         return self._cast_buffer.values(layer, fetched, args)
 
     def _leave(self, layer: Layer, args: tuple[Any, ...]) -> None:

@@ -1,7 +1,7 @@
 """The one account of what the pack's models hold, and who gives way to whom."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Generic, Protocol, TypeVar
@@ -79,20 +79,26 @@ class Ledger(Generic[M]):
     def reserve_bytes(self, device: torch.device) -> int:
         return self.reserves[device] if device in self.reserves else self.backend.reserve_bytes(device)
 
-    def beside_bytes(self, model: M, device: torch.device) -> int:
-        """What the process holds there that is not this model's."""
+    def beside_bytes(self, models: Sequence[M], device: torch.device) -> int:
+        """What the process holds there that is not these models'."""
         pool = self.pool(device)
-        held = sum(other.bytes_on(each) for other in self.models if other is not model for each in pool)
-        return max(held, sum(used_bytes(each) - model.bytes_on(each) for each in pool))
+        held = sum(other.bytes_on(each) for other in self.models if other not in models for each in pool)
+        own = sum(model.bytes_on(each) for model in models for each in pool)
+        return max(held, sum(map(used_bytes, pool)) - own)
 
-    def budget(self, model: M, device: torch.device, coming_bytes: int = 0) -> Budget:
-        """What the model can have now. `coming_bytes` are promised to others, and not yet taken."""
+    def budget(
+        self, model: M, device: torch.device, coming_bytes: int = 0, companions: Container[M] = ()
+    ) -> Budget:
+        """What the model and its companions can have now.
+
+        `coming_bytes` are promised to others, and not yet taken.
+        """
         pool = self.pool(device)
         own, resting, running = 0, 0, 0
         for other in self.models:
             size = sum(map(other.bytes_on, pool))
-            if other is model:
-                own = size
+            if other is model or other in companions:
+                own += size
             elif other.running:
                 running += size
             else:

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager
 from itertools import chain
+from types import MappingProxyType
 from typing import Any, TypeVar
 
 import torch
@@ -17,10 +18,11 @@ from ..devices.machine import CPU
 from ..errors import StagehandError
 from ..planning import stage_plan
 from ..planning.cost import Rates
-from ..planning.footprints import LayerFootprint, TierDevices, WorkingMemory
+from ..planning.footprints import Companion, LayerFootprint, TierDevices, WorkingMemory
 from ..planning.layer_map import offload_devices, spread
 from ..planning.stage_plan import StagePlan
 from ..planning.streaming import least_arena_bytes
+from ..planning.together import JointPlan, plan_together
 from ..weights.file import WeightFile
 from .binder import Binder
 from .host_memory import is_pinned
@@ -153,15 +155,19 @@ class Residency:
         ways: Iterable[WorkingMemory],
         auxiliary_bytes: int = 0,
         rates: Rates | None = None,
-    ) -> StagePlan:
-        """Plans for memory as it is now. `auxiliary_bytes` are about to come to the same device."""
-        self.unbind()
-        footprints = self._footprints(device)
-        coming = {each: auxiliary_bytes if each == device else 0 for each in self._devices_for(device)}
-        budgets = {each: self.ledger.budget(self, each, size) for each, size in coming.items()}
+        companions: Mapping[Any, str] = MappingProxyType({}),
+    ) -> JointPlan:
+        """Plans for memory as it is now. `auxiliary_bytes` are about to come to the same device, and each of
+        `companions` has the prefix of its layers' names in the trace."""
+        for model in (self, *companions):
+            model.unbind()
+        devices = set().union(*(model._devices_for(device) for model in (self, *companions)))
+        coming = {each: auxiliary_bytes if each == device else 0 for each in devices}
+        budgets = {each: self.ledger.budget(self, each, size, companions) for each, size in coming.items()}
         budgets[CPU] = budgets[CPU].capped(self._cap_bytes if device == CPU else None)
         unified = device == self.ledger.backend.ram != CPU
-        return stage_plan.plan_stage(footprints, device, budgets, ways, unified, rates)
+        beside = [Companion(model._footprints(device), prefix) for model, prefix in companions.items()]
+        return plan_together(self._footprints(device), beside, device, budgets, ways, unified, rates)
 
     def onload(self, device: torch.device, plan: StagePlan, auxiliary_bytes: int = 0) -> None:
         """Makes room and moves the weights."""
@@ -358,7 +364,7 @@ class Residency:
         pinner = self._pinner()
 
         def is_missing(slot: Slot) -> bool:
-            if slot.merged is not None or self.device in slot.copies:
+            if slot.merged is not None or self.device in slot.copies or slot.is_edited:
                 return False
             # Other makers' GPUs are only touched from the compute thread, so only file reads run ahead.
             return self.device.type == "cuda" or all(each.type == "cuda" for each in slot.devices())

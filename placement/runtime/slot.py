@@ -92,6 +92,7 @@ class Slot:
         self._merged_copy: _MergedCopy | None = None
         self.patch: Patch | None = None
         self.overlay: Merge | None = None  # changes within a step, so it is merged anew for each call
+        self.is_edited = False  # by the model or a node, which may do so again after a read ahead
         self.device = device
         self.on_change: Callable[[], None] = _nothing  # called when its copies or patches do
         self._ready_value: torch.Tensor | None = None
@@ -231,6 +232,7 @@ class Slot:
         self._changed()
 
     def edited(self) -> None:
+        self.is_edited = True
         self.copies.clear()
         self.merged = self._merged_copy = None
         self._changed()

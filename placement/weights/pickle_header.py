@@ -12,6 +12,8 @@ from ..units import size_text
 from .header import MAX_HEADER_BYTES, BadHeader, Header, TensorEntry, something_else
 
 _LOCAL_HEADER_BYTES = 30
+# An upscaler's file may have several. The library that loads it takes the first of these.
+_UPSCALERS_TABLES = ("model_state_dict", "params_ema", "params-ema", "params", "model", "net")
 
 
 def read_header(stream: BinaryIO, file_bytes: int) -> Header:
@@ -68,6 +70,9 @@ def _tensors(loaded: Any) -> dict[str, torch.Tensor]:
     ):
         loaded = inner
     named = loaded.items() if isinstance(loaded, dict) else ()
+    if not any(isinstance(each, torch.Tensor) for _, each in named):
+        tables = (dict(named).get(name) for name in _UPSCALERS_TABLES)
+        named = next((each.items() for each in tables if isinstance(each, dict)), ())
     return {name: each for name, each in named if isinstance(name, str) and isinstance(each, torch.Tensor)}
 
 

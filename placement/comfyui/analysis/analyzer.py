@@ -13,6 +13,7 @@ from ...planning.resolved_policy import ResolvedPolicy
 from ...planning.run_plan import plan_run
 from ..build.environment import Environment
 from ..memory import survey
+from ..models.kinds import LOADER_NODES
 from ..session.queued import QueuedPlan, stock_stages_of, upcoming_of
 from ..session.state import SESSION
 from .apply_policy import with_policy
@@ -91,5 +92,5 @@ def analyze(graph: Any, machine: Machine | None = None, outputs: Collection[str]
 
 def _drops_its_outputs(prompt: Prompt, fault: Finding) -> bool:
     """A missing file does so where its name is checked at the queue, which is at any node but a Loader."""
-    is_loader = prompt.entry(str(fault.node_id))["class_type"] == "StagehandLoader"
+    is_loader = prompt.entry(str(fault.node_id))["class_type"] in LOADER_NODES
     return fault.code in LEFT_TO_COMFYUI or (fault.code == "missing_file" and not is_loader)

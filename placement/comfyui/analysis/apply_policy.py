@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 
-from ...config import Role
+from ...config import MAIN_ROLES, Role
 from ...errors import Finding, StagehandError
 from ...planning.card_choice import CardChoice, candidates_of, card_budgets, choose_cards
 from ...planning.footprints import StageFootprint, Workload
@@ -11,6 +11,7 @@ from ...planning.resolved_policy import ResolvedPolicy
 from ...policy import Policy, plain
 from ..build.environment import Environment
 from ..build.execution_device import DeviceChoice
+from ..models.kinds import LOADER_NODES
 from ..session.queued import QueuedPlan, model_key
 from .prompt import Prompt
 from .workload_builder import WorkloadBuilder
@@ -112,7 +113,7 @@ def _unmatched_overrides(builder: WorkloadBuilder, workload: Workload) -> tuple[
             message = f"the override {override} has no effect: no such model from a Stagehand Loader runs"
             idle.append(Finding("adjusted", f"Policy: {message}."))
         else:
-            valid = ", ".join(dict.fromkeys((*(role.value for role in Role), *names)))
+            valid = ", ".join(dict.fromkeys((*(role.value for role in MAIN_ROLES), *names)))
             message = f"the override {override} names no role, label, file or component. Use one of: {valid}"
             unknown.append(Finding("unknown_role", f"Policy: {message}."))
     return unknown, idle
@@ -121,7 +122,7 @@ def _unmatched_overrides(builder: WorkloadBuilder, workload: Workload) -> tuple[
 def _names_in(prompt: Prompt) -> Iterator[str]:
     """Those of branches that do not run included."""
     yield from (role.value for role in Role)
-    for node_id in prompt.ids_of("StagehandLoader"):
+    for node_id in (each for name in LOADER_NODES for each in prompt.ids_of(name)):
         yield from (f"{node_id}:{role.value}" for role in Role)
     for node_id in prompt.ids_of("StagehandModelConfig"):
         inputs = prompt.entry(node_id)["inputs"]

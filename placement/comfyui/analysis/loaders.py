@@ -7,18 +7,20 @@ from typing import Any
 import folder_paths
 import torch
 
-from ...config import DTYPES, Limit, ModelConfig, Tier, TierConfig, VramConfig, dtype_name
+from ...config import DTYPES, Limit, ModelConfig, Role, Tier, TierConfig, VramConfig, dtype_name
 from ...errors import StagehandError
 from ...planning.footprints import ComponentFootprint
 from ...units import size_text
 from ..build.assembly import Outputs, assemble
+from ..build.auxiliary_builders import LeftToComfyUI
 from ..build.components import whole
 from ..build.environment import Environment
 from ..build.execution_device import names_of
+from ..build.kind import ModelKind
 from ..build.missing import Missing
 from ..build.recipes import Built, Recipe
 from ..build.twins import Twin
-from ..models.kinds import KIND_OF_SOCKET, KINDS
+from ..models.kinds import AUXILIARY_KINDS, KIND_OF_SOCKET, KINDS
 from ..models.loading import LOADER
 from ..session.state import SESSION
 from .prompt import Node
@@ -33,16 +35,6 @@ _MODEL_FOLDERS = {
     "vae_name": "vae",
 }
 _GGUF_LISTS = {"diffusion_models": "unet_gguf", "text_encoders": "clip_gguf"}  # ComfyUI-GGUF's
-# By output type: the role, the folder, and the input that names the file.
-AUXILIARY_LOADERS = {
-    "CONTROL_NET": ("controlnet", "controlnet", "control_net_name"),
-    "CLIP_VISION": ("clip_vision", "clip_vision", "clip_name"),
-    "UPSCALE_MODEL": ("upscaler", "upscale_models", "model_name"),
-    "LATENT_UPSCALE_MODEL": ("upscaler", "latent_upscale_models", "model_name"),
-    "STYLE_MODEL": ("style_model", "style_models", "style_model_name"),
-    "MODEL_PATCH": ("model_patch", "model_patches", "name"),
-    "AUDIO_ENCODER": ("audio_encoder", "audio_encoders", "audio_encoder_name"),
-}
 
 
 def stagehand_loader(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
@@ -50,11 +42,15 @@ def stagehand_loader(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any
         builder.limits[node.id] = limit
     if "policy" in node.links:
         builder.policies[node.id] = node.links["policy"].node_id, inputs["policy"]
-    configs, clip_type = inputs["model_configs"], inputs["clip_type"]
+    kind = AUXILIARY_KINDS.get(node.class_type)
+    configs, clip_type = inputs["model_config" if kind else "model_configs"], inputs.get("clip_type", "auto")
     if not isinstance(configs, tuple) or not isinstance(clip_type, str):
         return None
     try:
-        outputs = _assemble(builder, builder.environment, node, configs, clip_type)
+        outputs = _assemble(builder, builder.environment, node, configs, clip_type, kind)
+    except LeftToComfyUI as reason:
+        builder.warn(node, reason.code, f"{reason}, so it is loaded as in stock.")
+        return [_auxiliary(builder, node, Role.CONTROLNET.value, [configs[0].path])]
     except StagehandError as error:
         raise error.prefixed(LOADER) from None
     files = (file for each in outputs.values() if isinstance(each, tuple) for file in each[0].files)
@@ -103,13 +99,13 @@ def stock_loader(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -
         return [auxiliary] * len(node.outputs)
     models = []
     for socket in node.outputs:
-        output = outputs[KIND_OF_SOCKET[socket]] if socket in KIND_OF_SOCKET else None
-        if isinstance(output, tuple):
-            twin = Twin(replace(output[0], is_stock=True), SESSION.caches)
-            footprint = component_footprint(node.id, twin, whole(twin.built.layers, twin.recipe.files), False)
-            models.append(Model(builder.add_component(footprint), twin))
+        kind = KIND_OF_SOCKET[socket]
+        if kind.stock_loader:  # a checkpoint's CLIP vision model, if it has one
+            models.append(_stock_auxiliary(builder, node, kind, configs[0]) or UNKNOWN)
         else:
-            models.append(UNKNOWN)
+            models.append(
+                _stock_model(builder, node, each[0]) if isinstance(each := outputs[kind], tuple) else UNKNOWN
+            )
     _warn_of_overlap(builder, node, [each.footprint for each in models if isinstance(each, Model)])
     return models
 
@@ -128,10 +124,32 @@ def lora_of(builder: WorkloadBuilder, node: Node, path: str, number: int | None 
     return Lora(_auxiliary(builder, node, "lora", [path], f":{number}" if number else "").footprint, path)
 
 
-def auxiliary_loader(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
-    role, folder, name = AUXILIARY_LOADERS[node.outputs[0]]
-    path = listed_path(node, folder, inputs.get(name))
-    return [_auxiliary(builder, node, role, [path])] if path else None
+def stock_auxiliary_loader(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
+    kind = KIND_OF_SOCKET[node.outputs[0]]
+    assert kind.stock_loader is not None
+    name, folder = inputs.get(kind.stock_loader.input), kind.stock_loader.folder
+    if (path := listed_path(node, folder, name)) is None:
+        return None
+    # A stock ControlNet needs no twin, since the run would have none to trace it by.
+    config, is_control = ModelConfig(str(name), folder, path), kind.role is Role.CONTROLNET
+    found = None if is_control else _stock_auxiliary(builder, node, kind, config)
+    return [found or _auxiliary(builder, node, kind.role.value, [path])]
+
+
+def _stock_auxiliary(
+    builder: WorkloadBuilder, node: Node, kind: ModelKind, config: ModelConfig
+) -> Model | None:
+    try:
+        output = _assemble(builder, builder.environment.without_policy(), node, (config,), "auto", kind)[kind]
+    except StagehandError:
+        return None
+    return _stock_model(builder, node, output[0]) if isinstance(output, tuple) else None
+
+
+def _stock_model(builder: WorkloadBuilder, node: Node, recipe: Recipe) -> Model:
+    twin = Twin(replace(recipe, is_stock=True), SESSION.caches)
+    footprint = component_footprint(node.id, twin, whole(twin.built.layers, twin.recipe.files), False)
+    return Model(builder.add_component(footprint), twin)
 
 
 def listed_path(node: Node, folder: str, name: Any, must_exist: bool = True) -> str | None:
@@ -157,10 +175,12 @@ def _assemble(
     node: Node,
     configs: tuple[ModelConfig, ...],
     clip_type: str,
+    kind: ModelKind | None = None,
 ) -> Outputs:
+    """Of one auxiliary kind, or else of the Loader's three."""
     builder.files.update(config.path for config in configs)
-    files = [inspected(config) for config in dict.fromkeys(configs)]
-    return assemble(KINDS, files, clip_type, environment, _twin_of, node.id)
+    files = [inspected(config, kind.role if kind else None) for config in dict.fromkeys(configs)]
+    return assemble([kind] if kind else KINDS, files, clip_type, environment, _twin_of, node.id)
 
 
 def _twin_of(recipe: Recipe) -> Built | None:

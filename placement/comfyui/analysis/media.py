@@ -1,34 +1,26 @@
-"""Pictures and videos from files, and the models that look at pictures or enlarge them."""
+"""Pictures and videos from files, and the models that enlarge them."""
 
-import math
 import os
+from dataclasses import replace
 from typing import Any
 
+import comfy.utils
 import folder_paths
 import torch
 from PIL import Image
 
-from ...caches import CacheId
+from ...devices.machine import CPU
 from ...errors import StagehandError
-from ...planning.footprints import Way
 from ...planning.wording import picture_text
 from ...tracing.outline import Record
-from ...tracing.weightless import NoRandomness, apart
-from ...weights.deferring import deferring, placeholders
-from ...weights.placeholder import Cell, Placeholder
-from ...weights.source import Zeros
-from ..estimate.passes import PassFootprint, by_formula, float_bytes
-from ..session.state import SESSION
+from ..estimate.model_calls import ModelCall
+from ..estimate.passes import describe_pass, float_bytes
 from .prompt import Node
-from .sizes import header_of, identity
-from .values import UNKNOWN, AuxiliaryModel
+from .values import UNKNOWN, Model
 from .workload_builder import WorkloadBuilder
 
-_SCALES = CacheId[int](32)
 _ORIENTATION, _TURNED = 0x0112, (5, 6, 7, 8)
-_UPSCALE_TILE_PIXELS = 512 * 512
-_UPSCALE_BYTES_PER_VALUE = 384 * 4  # ComfyUI's estimate, for each value of a tile and unit of scale
-_VISION_BYTES_PER_VALUE = 64  # of the hidden state; a layer holds about sixteen of them in float32
+_UPSCALE_TILE, _UPSCALE_OVERLAP = 512, 32
 
 
 def load_image(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
@@ -68,34 +60,32 @@ def video_components(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any
 
 
 def upscale(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
+    """The stock node has the whole picture on the device, and gives the model one tile at a time."""
     model, image = inputs["upscale_model"], inputs["image"]
-    if not isinstance(model, AuxiliaryModel) or not isinstance(image, torch.Tensor):
+    if not isinstance(model, Model) or not isinstance(image, torch.Tensor):
         return None
-    scale = SESSION.caches[_SCALES].get_or_make(identity(model.path), lambda: _scale_of(model.path))
     frames, height, width, channels = image.shape
+    scale = int(model.twin.built.stock.scale)
     shape = (frames, height * scale, width * scale, channels)
-    tile_bytes = min(height * width, _UPSCALE_TILE_PIXELS) * channels * scale * _UPSCALE_BYTES_PER_VALUE
-    result_bytes, title = float_bytes(shape), f"Upscaling to {picture_text(*shape[:3])}"
-    working = by_formula(tile_bytes + float_bytes(image.shape), Way.WHOLE, result_bytes, 2 * result_bytes)
-    builder.add_stage(node, PassFootprint("upscale", title, [working]), model)
-    return [builder.counted_already(shape)]
-
-
-def vision_encode(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
-    model, image = inputs["clip_vision"], inputs["image"]
-    file = header_of(model.path) if isinstance(model, AuxiliaryModel) else None
-    positions = file and file.header.entries.get("vision_model.embeddings.position_embedding.weight")
-    if not file or not positions or not isinstance(image, torch.Tensor):
-        return None
-    hidden = (image.shape[0], *positions.shape)
-    projection = file.header.entries.get("visual_projection.weight", positions).shape
-    working = by_formula(math.prod(hidden) * _VISION_BYTES_PER_VALUE, Way.WHOLE, 2 * float_bytes(hidden), 0)
-    builder.add_stage(node, PassFootprint("vision", "Encoding a picture with CLIP vision", [working]), model)
-    states = dict.fromkeys(
-        ("last_hidden_state", "penultimate_hidden_states"), builder.counted_already(hidden)
+    tile = builder.counted_already((1, channels, min(height, _UPSCALE_TILE), min(width, _UPSCALE_TILE)))
+    footprint = describe_pass(model.twin, model.footprint.device, ModelCall.of((tile,), {}))
+    one, result_bytes = next(iter(footprint.ways)), float_bytes(shape)
+    image_bytes = 0 if model.footprint.device == CPU else float_bytes(image.shape)
+    blending_bytes = 2 * float_bytes(shape[1:])  # a sum and its weights, for one picture at a time
+    working = replace(
+        one,
+        peak=one.peak.plus(image_bytes),
+        layers=one.layers and {name: peak.plus(image_bytes) for name, peak in one.layers.items()},
+        result_bytes=result_bytes,
+        host_bytes=2 * result_bytes + blending_bytes,
+        filling_bytes=result_bytes + blending_bytes,
     )
-    embeds = builder.counted_already((hidden[0], projection[0]))
-    return [Record(**states, image_embeds=embeds, mm_projected=None)]
+    tiles = frames * comfy.utils.get_tiled_scale_steps(
+        width, height, _UPSCALE_TILE, _UPSCALE_TILE, _UPSCALE_OVERLAP
+    )
+    title = f"Upscaling to {picture_text(*shape[:3])}"
+    builder.add_stage(node, replace(footprint, title=title, ways=[working]), model, steps=tiles)
+    return [builder.counted_already(shape)]
 
 
 def _input_path(builder: WorkloadBuilder, node: Node, name: Any) -> str | None:
@@ -112,22 +102,3 @@ def _input_path(builder: WorkloadBuilder, node: Node, name: Any) -> str | None:
         raise StagehandError(f"{cause} Upload it, or choose another.", "missing_input")
     builder.files.add(path)
     return path
-
-
-def _scale_of(path: str) -> int:
-    """By spandrel's detection, as the stock loader does it."""
-    import spandrel
-
-    with apart(), NoRandomness():
-        if file := header_of(path):
-            weights: Any = placeholders(file)
-        else:
-            weights = _as_placeholders(torch.load(path, map_location="meta", weights_only=True))
-        with deferring():
-            return int(spandrel.ModelLoader().load_from_state_dict(weights).scale)
-
-
-def _as_placeholders(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _as_placeholders(each) for key, each in value.items()}
-    return Placeholder(Cell(Zeros(value.shape, value.dtype))) if isinstance(value, torch.Tensor) else value

@@ -10,7 +10,7 @@ import comfy.model_management as management
 from ...errors import Finding, StagehandError
 from ...planning.footprints import ReleaseStep
 from ..build.missing import Missing
-from ..models.kinds import KIND_OF_SOCKET
+from ..models.kinds import KIND_OF_SOCKET, LOADER_NODES
 from . import loaders, media, other_packs, samplers, step_counts, stock_sizes, weightless_nodes
 from .prompt import Node, upstream_paths
 from .stand_ins import NotFollowed
@@ -80,9 +80,16 @@ def _select_device(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any])
 
 
 _SETTINGS = ("VRAMConfig", "ModelConfig", "MergeModelConfigs", "VRAMLimit", "Policy")
+_APPLYING_PATCHES = (
+    "QwenImageDiffsynthControlnet",
+    "ZImageFunControlnet",
+    "USOStyleReference",
+    "AnimaLLLiteApply",
+    "WanUni3CControlnetApply",
+)
 _BY_NAME: dict[str, Rule] = {
     **{f"Stagehand{name}": _settings for name in _SETTINGS},
-    "StagehandLoader": loaders.stagehand_loader,
+    **dict.fromkeys(LOADER_NODES, loaders.stagehand_loader),
     "StagehandTextEncode": weightless_nodes.text_encode,
     "StagehandRelease": _release,
     **dict.fromkeys(("SelectModelDevice", "SelectCLIPDevice", "SelectVAEDevice"), _select_device),
@@ -92,7 +99,7 @@ _BY_NAME: dict[str, Rule] = {
     "LoadVideo": media.load_video,
     "GetVideoComponents": media.video_components,
     "ImageUpscaleWithModel": media.upscale,
-    "CLIPVisionEncode": media.vision_encode,
+    **dict.fromkeys(_APPLYING_PATCHES, samplers.apply_patch),
     **dict.fromkeys(stock_sizes.KEEPING_SIZE, stock_sizes.same_size),
     "ImageStitch": stock_sizes.stitch,
     "WanCameraEmbedding": stock_sizes.camera,
@@ -121,8 +128,9 @@ def _rule_for(node: Node) -> Rule | None:
         return step_counts.schedule if "SIGMAS" in gives else step_counts.method
     if _STOCK_LOADERS.fullmatch(node.class_type):
         return loaders.stock_loader
-    if gives[0] in loaders.AUXILIARY_LOADERS and "Loader" in node.class_type:
-        return loaders.auxiliary_loader
+    kind = KIND_OF_SOCKET.get(gives[0])
+    if kind and kind.stock_loader and kind.stock_loader.input in node.specs:
+        return loaders.stock_auxiliary_loader
     return samplers.apply_control if "CONTROL_NET" in takes and set(gives) == {"CONDITIONING"} else None
 
 

@@ -62,9 +62,8 @@ class Node:
     def call(self, method: str, inputs: dict[str, Any]) -> Any:
         return compat.call_method(self.cls, method, inputs, self.nesting)
 
-    def run(self, inputs: dict[str, Any]) -> tuple[Any, ...]:
-        result = self.call(compat.main_method(self.cls), inputs)
-        return tuple(result["result"] if isinstance(result, dict) else getattr(result, "args", result))
+    def run(self, inputs: dict[str, Any], through: Callable[[Any], Any] | None = None) -> tuple[Any, ...]:
+        return compat.run_node(self.cls, inputs, self.nesting, through)
 
 
 class Prompt:

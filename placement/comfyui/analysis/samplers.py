@@ -9,11 +9,15 @@ import comfy.sampler_helpers
 from ...config import Slicing
 from .. import compat
 from ..estimate.passes import describe_pass
+from ..estimate.patch_sketches import sketches_of
 from ..estimate.sampling import Sampling
+from ..estimate.traces import deaf_to_cancel
 from ..estimate.windows import Window
+from ..redirecting import without_loading
 from .prompt import Node
 from .step_counts import model_calls
 from .values import UNKNOWN, AuxiliaryModel, Guider, Model, controls_of, unknown_conditioning
+from .weightless_nodes import weightless_inputs
 from .workload_builder import WorkloadBuilder
 
 _MAX_CONDS = 64
@@ -29,6 +33,7 @@ def sampler(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> lis
     given = given if isinstance(given, Guider) else Guider(UNKNOWN, ())
     model, latent = given.model, inputs["latent_image"]
     auxiliaries = [auxiliary for conditioning in given.conds for auxiliary in controls_of(conditioning)]
+    auxiliaries += model.companions if isinstance(model, Model) else ()
     if not isinstance(model, Model) or not isinstance(latent, dict):
         cause = ("the size of its latent" if isinstance(model, Model) else "its model") + " is not known"
         builder.add_unknown_stage(node, "sample", model, cause, auxiliaries)
@@ -41,8 +46,13 @@ def sampler(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> lis
     entries = entries[:_MAX_CONDS] or unknown_conditioning()
     shapes = [each.shape for each in samples.unbind()] if samples.is_nested else [samples.shape]
     work = Sampling.of(
-        shapes, comfy.sampler_helpers.convert_cond(entries), bool(model.patched_by) or given.altered
+        shapes,
+        comfy.sampler_helpers.convert_cond(entries),
+        bool(model.patched_by or model.companions) or given.altered,
     )
+    chain = max(map(controls_of, given.conds), key=len, default=())
+    twins = {each: each.twin for each in auxiliaries if isinstance(each, Model) and each.footprint.managed}
+    work = work.accompanied(list(twins.values()), [twins.get(each) for each in chain], model.patches)  # type: ignore[arg-type]
     work = replace(work, conds_known=all(entry[0] is not None for entry in entries), window=model.window)
     if node.class_type.startswith("Stagehand"):
         work = replace(
@@ -69,7 +79,7 @@ def context_windows(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]
 
 
 def apply_control(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any]:
-    models = (each for each in inputs.values() if isinstance(each, AuxiliaryModel))
+    models = (each for each in inputs.values() if isinstance(each, Model | AuxiliaryModel))
     added = tuple(each for each in models if each.footprint.role == "controlnet")
     results = []
     for name in ("conditioning",) if "conditioning" in inputs else ("positive", "negative"):
@@ -77,6 +87,21 @@ def apply_control(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) 
         control = {"control": (*controls_of(given), *added)} if inputs.get("strength") != 0 else {}
         results.append([[tensor, {**options, **control}] for tensor, options in given])
     return results
+
+
+def apply_patch(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
+    """The node attaches the patch's twin to a clone of the model's, as it will the real ones."""
+    model, patch = inputs["model"], inputs["model_patch"]
+    if not isinstance(model, Model) or not isinstance(patch, Model):
+        return None
+    given, _ = weightless_inputs(builder, node, {**inputs, "model": None, "model_patch": None})
+    given |= {"model": model.twin.built.stock, "model_patch": patch.twin.built.stock}
+    with builder.weightless(node), deaf_to_cancel([patch.twin.built.module]):
+        (patched,) = node.run(given, without_loading)
+    twin = patch.twin if patch.footprint.managed else None
+    patches = sketches_of(patched.model_options, lambda each: twin if each is given["model_patch"] else None)
+    model = replace(model, companions=(*model.companions, patch), patches=(*model.patches, *patches))
+    return [model if patches else replace(model, patched_by=(*model.patched_by, node))]
 
 
 def _guider_of(node: Node, inputs: dict[str, Any]) -> Guider:

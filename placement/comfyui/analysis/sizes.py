@@ -9,7 +9,7 @@ import comfy.lora_convert
 import torch
 
 from ...caches import CacheId
-from ...config import ModelConfig, Tier, dtype_name
+from ...config import ModelConfig, Role, Tier, dtype_name
 from ...errors import StagehandError
 from ...planning.footprints import ComponentFootprint, LayerFootprint
 from ...runtime.layer import Layer
@@ -36,12 +36,12 @@ def identity(path: str) -> Hashable:
     return path, identity_of(path)
 
 
-def inspected(config: ModelConfig) -> ModelFile:
+def inspected(config: ModelConfig, role: Role | None = None) -> ModelFile:
     def inspect() -> ModelFile:
         with apart(), NoRandomness():
-            return inspect_files([config], SESSION.caches)[0]
+            return inspect_files([config], SESSION.caches, role)[0]
 
-    known = SESSION.caches[_FILES].get_or_make((identity(config.path), config.folder), inspect)
+    known = SESSION.caches[_FILES].get_or_make((identity(config.path), config.folder, role), inspect)
     return replace(known, config=config)
 
 

@@ -1,17 +1,21 @@
-"""A CLIP and a VAE for stock nodes to call while the graph is read. Each pass becomes a stage."""
+"""Models for stock nodes to call while the graph is read. Each pass becomes a stage."""
 
 from dataclasses import replace
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 
+from ...devices.machine import CPU
 from ...planning.footprints import Estimate
 from ...tracing.outline import filled
 from ...tracing.weightless import apart
 from ..compat import formatted_latent
+from ..estimate.model_calls import ModelCall
 from ..estimate.passes import describe_pass
 from ..estimate.text import Encoding
 from ..estimate.vae_ways import StockTile, VaePass
+from ..redirecting import without_loading
 from .prompt import Node
 from .values import Model, unknown_conditioning
 from .workload_builder import WorkloadBuilder
@@ -48,12 +52,44 @@ class ClipStandIn(_StandIn):
         return [[cond, {"pooled_output": pooled, **(extras[0] if extras else {}), **(add_dict or {})}]]
 
 
+class _ModuleStandIn(_StandIn):
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model.twin.built.module, name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        model = self._model
+        with apart():
+            footprint = describe_pass(model.twin, model.footprint.device, ModelCall.of(args, kwargs))
+            self._builder.add_stage(self._node, footprint, model)
+        if footprint.result is None:
+            raise NotFollowed("the size of its model's result is not known")
+        return filled(footprint.result)
+
+    __call__ = forward
+
+
+class StandaloneStandIn(_ModuleStandIn):
+    """For ComfyUI's object around such a model, whose methods run as they are but load nothing."""
+
+    load_device = CPU
+
+    @property
+    def model(self) -> _ModuleStandIn:
+        return _ModuleStandIn(self._builder, self._node, self._model)
+
+    def __getattr__(self, name: str) -> Any:
+        stock = self._model.twin.built.stock
+        if isinstance(method := getattr(type(stock), name, None), FunctionType):
+            return MethodType(without_loading(method), self)
+        return getattr(stock, name)
+
+
 class VaeStandIn(_StandIn):
     device: torch.device | None = None
     may_cut = True
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("patcher", "first_stage_model") or "code_tiled" in name:
+        if name == "patcher" or "code_tiled" in name:
             raise NotFollowed("it uses the VAE in a way of its own")
         return getattr(self._model.twin.built.stock, name)
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from ...config import Role
 from ...tracing.outline import filled
 from ..session.state import SESSION
 from .prompt import Node
@@ -20,6 +21,9 @@ _STAGES = (
     ("vae_encode", ("VAE",), {"LATENT", "CONDITIONING"}),
     ("encode", ("CLIP",), {"CONDITIONING", "STRING"}),
     ("vision", ("CLIP_VISION",), {"CLIP_VISION_OUTPUT", "CONDITIONING"}),
+    ("vision", ("MOGE_MODEL", "BACKGROUND_REMOVAL"), {"MOGE_GEOMETRY", "MASK"}),
+    ("style", ("STYLE_MODEL",), {"CONDITIONING"}),
+    ("audio_encode", ("AUDIO_ENCODER",), {"AUDIO_ENCODER_OUTPUT"}),
     ("upscale", ("UPSCALE_MODEL", "LATENT_UPSCALE_MODEL"), {"IMAGE", "LATENT"}),
 )
 
@@ -68,6 +72,13 @@ def _passed_on(node: Node, kind: str, inputs: dict[str, Any]) -> Any:
     if kind == "CONDITIONING":
         return unknown_conditioning(tuple(auxiliary for each in same for auxiliary in controls_of(each)))
     if same and isinstance(same[0], Model):
-        harmless = node.is_stock and _HARMLESS.fullmatch(node.class_type)
-        return same[0] if harmless else replace(same[0], patched_by=(*same[0].patched_by, node))
+        if kind not in ("MODEL", "CLIP", "VAE") or (node.is_stock and _HARMLESS.fullmatch(node.class_type)):
+            return same[0]
+        patches = (each for each in inputs.values() if _is_model_patch(each))
+        companions = (*same[0].companions, *patches)
+        return replace(same[0], patched_by=(*same[0].patched_by, node), companions=companions)
     return same[0] if same and isinstance(same[0], AuxiliaryModel) else UNKNOWN
+
+
+def _is_model_patch(value: Any) -> bool:
+    return isinstance(value, Model | AuxiliaryModel) and value.footprint.role == Role.MODEL_PATCH.value

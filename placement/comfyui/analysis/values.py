@@ -10,6 +10,7 @@ from typing import Any
 from ...config import ModelConfig
 from ...planning.footprints import ComponentFootprint
 from ..build.twins import Twin
+from ..estimate.patch_sketches import Sketches
 from ..estimate.windows import Window
 from .prompt import Node
 
@@ -30,13 +31,15 @@ class Lora:
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """A MODEL, CLIP or VAE."""
+    """A model of any kind that has a twin."""
 
     footprint: ComponentFootprint
     twin: Twin
     loras: tuple[Lora, ...] = ()
     patched_by: tuple[Node, ...] = ()  # whose effect on memory is not known
     window: Window | None = None
+    companions: tuple[Model | AuxiliaryModel, ...] = ()  # its model patches
+    patches: Sketches = ()  # which call them
     encoders: tuple[ComponentFootprint, ...] = ()  # of a CLIP that has several
     encoder: int | None = None  # which of those this is
 
@@ -61,7 +64,7 @@ class Loaded:
 
 @dataclass(frozen=True, eq=False)
 class AuxiliaryModel:
-    """A model that only its size is known of, such as a ControlNet."""
+    """A model that only its size is known of, such as a T2I adapter."""
 
     footprint: ComponentFootprint
     path: str
@@ -74,12 +77,12 @@ class Guider:
     altered: bool = False
 
 
-def unknown_conditioning(auxiliaries: tuple[AuxiliaryModel, ...] = ()) -> list[Any]:
+def unknown_conditioning(auxiliaries: tuple[Model | AuxiliaryModel, ...] = ()) -> list[Any]:
     """Conditioning of an unknown size. Nodes can add to it, and it carries ControlNets on."""
     return [[None, {"control": auxiliaries} if auxiliaries else {}]]
 
 
-def controls_of(conditioning: Any) -> tuple[AuxiliaryModel, ...]:
+def controls_of(conditioning: Any) -> tuple[Model | AuxiliaryModel, ...]:
     entries = conditioning if isinstance(conditioning, list) else []
     found = (each[1].get("control") or () for each in entries if isinstance(each, list) and len(each) == 2)
     return tuple(dict.fromkeys(auxiliary for auxiliaries in found for auxiliary in auxiliaries))

@@ -9,8 +9,9 @@ import torch
 from ...errors import StagehandError
 from ..compat import call_stock
 from ..models.vae_inputs import follow_tiling, pass_device, title_of
+from ..redirecting import without_loading
 from .prompt import Node, NodeLink
-from .stand_ins import ClipStandIn, NotFollowed, VaeStandIn
+from .stand_ins import ClipStandIn, NotFollowed, StandaloneStandIn, VaeStandIn
 from .values import UNKNOWN, AuxiliaryModel, Model, unknown_conditioning
 from .workload_builder import WorkloadBuilder
 
@@ -33,6 +34,8 @@ _WEIGHTLESS = re.compile(
     | Flux(Guidance|DisableGuidance|KontextMultiReferenceLatentMethod)
     | ReferenceLatent | (InpaintModel|InstructPixToPix)Conditioning
     | VAE(De|En)code(Tiled|Audio|ForInpaint)?
+    | CLIPVisionEncode | StyleModelApply | unCLIPConditioning | AudioEncoderEncode | RemoveBackground
+    | LTXVLatentUpsampler | HunyuanVideo15LatentUpscaleWithModel
     """,
     re.VERBOSE,
 )
@@ -40,6 +43,7 @@ MAX_TEXT = 20_000
 _MAX_SIZE = 1 << 24
 _KEEPS_SIZE = re.compile(r"ToVideo")  # whatever their optional pictures are
 
+_STAND_INS = {"CLIP": ClipStandIn, "VAE": VaeStandIn}
 _STAGED = {f"Stagehand{name}": name for name in ("VAEDecode", "VAEEncode", "VAEDecodeAudio")}
 
 
@@ -52,12 +56,13 @@ def runs_weightless(node: Node) -> bool:
 
 
 def run_weightless(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any]:
-    given, complete = _given(builder, node, inputs)
+    given, complete = weightless_inputs(builder, node, inputs)
     stock_node = _STAGED.get(node.class_type)
     if stock_node and "Audio" not in stock_node:
         stock_node = _follow_pass_inputs(builder, node, stock_node, given)
+    through = without_loading if any(isinstance(each, StandaloneStandIn) for each in given.values()) else None
     with builder.weightless(node):
-        results = list(call_stock(stock_node, **given) if stock_node else node.run(given))
+        results = list(call_stock(stock_node, **given) if stock_node else node.run(given, through))
     if not complete:
         if isinstance(inputs.get("vae"), Model):
             builder.add_unknown_stage(node, "vae_encode", inputs["vae"], "the size of a picture is not known")
@@ -67,7 +72,7 @@ def run_weightless(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any])
 
 
 def text_encode(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any]:
-    given, _ = _given(builder, node, inputs)
+    given, _ = weightless_inputs(builder, node, inputs)
     wanted = ["positive", "negative"] if NodeLink(node.id, 1) in builder.prompt.links else ["positive"]
     with builder.weightless(node):
         texts = (given.get(name, "") for name in wanted)
@@ -85,7 +90,9 @@ def kontext_scale(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) 
     return [builder.picture(node, (image.shape[0], height, width, image.shape[3]))]
 
 
-def _given(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+def weightless_inputs(
+    builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]
+) -> tuple[dict[str, Any], bool]:
     """The inputs as the node takes them, and whether none had to be left out."""
     given: dict[str, Any] = {}
     complete = text_is_known = True
@@ -98,8 +105,8 @@ def _given(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> tupl
                 f"{spec.options['max']}. Check node {node.links[name].node_id}.",
                 "bad_value",
             )
-        if isinstance(value, Model) and spec.type in ("CLIP", "VAE"):
-            given[name] = (ClipStandIn if spec.type == "CLIP" else VaeStandIn)(builder, node, value)
+        if isinstance(value, Model) and spec.type != "MODEL":
+            given[name] = _STAND_INS.get(spec.type, StandaloneStandIn)(builder, node, value)
         elif spec.type == "STRING" and "clip" in inputs and (value is UNKNOWN or len(str(value)) > MAX_TEXT):
             given[name], text_is_known = "", False
         elif value is not UNKNOWN and not isinstance(value, AuxiliaryModel | Model):

@@ -12,6 +12,7 @@ from ...config import Limit
 from ...devices.machine import CPU
 from ...errors import Finding
 from ...planning.footprints import (
+    Companion,
     ComponentFootprint,
     Estimate,
     ReleaseStep,
@@ -81,7 +82,7 @@ class WorkloadBuilder:
         node: Node,
         footprint: PassFootprint,
         model: Any,
-        auxiliaries: Sequence[AuxiliaryModel] = (),
+        auxiliaries: Sequence[Model | AuxiliaryModel] = (),
         device: torch.device | None = None,
         steps: int | None = 1,
     ) -> None:
@@ -89,6 +90,9 @@ class WorkloadBuilder:
         known = [each.footprint for each in (model, *auxiliaries) if isinstance(each, Model | AuxiliaryModel)]
         device = device or (known[0].device if known else self.environment.machine.main)
         is_model = isinstance(model, Model)
+        beside = {
+            each.footprint.id: each for each in auxiliaries if isinstance(each, Model) and _is_managed(each)
+        }
         stage = StageFootprint(
             node.id,
             footprint.kind,
@@ -97,6 +101,10 @@ class WorkloadBuilder:
             footprint.ways,
             components=tuple(dict.fromkeys(each.id for each in known)),
             layers=layer_footprints(model, device) if is_model and model.footprint.managed else (),
+            companions=tuple(
+                Companion(layer_footprints(each, device), each.twin.prefix, name)
+                for name, each in beside.items()
+            ),
             loras=tuple(dict.fromkeys(lora.footprint.id for lora in model.loras)) if is_model else (),
             staged=node.class_type.startswith("Stagehand"),
             advice=footprint.advice,
@@ -119,7 +127,12 @@ class WorkloadBuilder:
         self.steps.append(stage)
 
     def add_unknown_stage(
-        self, node: Node, kind: str, model: Any, cause: str, auxiliaries: Sequence[AuxiliaryModel] = ()
+        self,
+        node: Node,
+        kind: str,
+        model: Any,
+        cause: str,
+        auxiliaries: Sequence[Model | AuxiliaryModel] = (),
     ) -> None:
         for each in model.each() if isinstance(model, Model) else [model]:
             self.add_stage(node, PassFootprint(kind, node.name, [WorkingMemory()]), each, auxiliaries)

@@ -9,7 +9,7 @@ from typing import Any
 import comfy.model_management as management
 
 from ...caches import Caches
-from ...config import ModelConfig, Part
+from ...config import ModelConfig, Part, Role
 from ...errors import StagehandError
 from ...weights.deferring import deferring
 from .detection import ModelFile, inspect_file
@@ -22,11 +22,13 @@ from .settings import ConfiguredFile, configure
 Outputs = dict[ModelKind, tuple[Recipe, Built] | Missing]
 
 
-def inspect_files(configs: Sequence[ModelConfig], caches: Caches) -> list[ModelFile]:
+def inspect_files(
+    configs: Sequence[ModelConfig], caches: Caches, role: Role | None = None
+) -> list[ModelFile]:
     files = []
     for config in dict.fromkeys(configs):
         with _blaming([config]), deferring():
-            files.append(inspect_file(config, caches))
+            files.append(inspect_file(config, caches, role))
     return files
 
 

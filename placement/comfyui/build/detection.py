@@ -15,6 +15,7 @@ from ...errors import StagehandError
 from ...weights.deferring import placeholders
 from ...weights.file import WeightFile, raising_read_faults
 from .. import compat
+from .folders import AUXILIARY_FOLDERS
 
 CLIP_TYPES = {each.name.lower(): each for each in comfy.sd.CLIPType}
 
@@ -45,9 +46,14 @@ class ModelFile:
         return any(entry.packing for entry in self.weights.header.entries.values())
 
 
-def inspect_file(config: ModelConfig, caches: Caches) -> ModelFile:
-    """Reads the file's header, and finds out what kind of model it holds."""
+def inspect_file(config: ModelConfig, caches: Caches, role: Role | None = None) -> ModelFile:
+    """Reads the file's header, and finds out what kind of model it holds unless its loader says so."""
     weights = WeightFile(config.path, config.title, caches)
+    if role:
+        return ModelFile(config, weights, role, None, ())
+    if config.folder in AUXILIARY_FOLDERS:
+        cause = f"{config.title} is in the {config.folder} folder, and this Loader gives no such model."
+        raise StagehandError(f"{cause} Connect it to Stagehand's loader for its kind.", "bad_file")
     try:
         key = weights.layout, config.folder
         return ModelFile(

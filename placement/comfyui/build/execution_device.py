@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ...config import Role, Tier
+from ...config import COMPANION_ROLES, Role, Tier
 from ...devices.machine import CPU
 from ...errors import StagehandError
 from ...planning.resolved_policy import Warn
@@ -46,6 +46,10 @@ def choose_device(
     is_automatic = not override and named == "auto"
     if is_automatic and kind.follows_cpu_vae and environment.vae_device() == CPU != environment.machine.main:
         return DeviceChoice(CPU, why="ComfyUI was started with --cpu-vae.")
+    if is_automatic and kind.stays_on_cpu:
+        return DeviceChoice(CPU, why="ComfyUI runs such a model on the CPU.")
+    if kind.role in COMPANION_ROLES:
+        return DeviceChoice(primary, follows_policy=True, why="It goes where its diffusion model computes.")
     if not override and resolved.spreads:
         chosen = filter(None, map(environment.execution_devices.get, ids))
         device = next(chosen, environment.trial_card or primary)

@@ -11,7 +11,19 @@ from ...caches import CacheId, Caches
 from ...errors import StagehandError
 from ...weights.members import TINY_VAES, shard_names
 
-FOLDERS = ("checkpoints", "diffusion_models", "text_encoders", "vae", "vae_approx")
+MAIN_FOLDERS = ("checkpoints", "diffusion_models", "text_encoders", "vae", "vae_approx")
+AUXILIARY_FOLDERS = (
+    "controlnet",
+    "model_patches",
+    "clip_vision",
+    "style_models",
+    "upscale_models",
+    "latent_upscale_models",
+    "audio_encoders",
+    "geometry_estimation",
+    "background_removal",
+)
+FOLDERS = (*MAIN_FOLDERS, *AUXILIARY_FOLDERS)
 
 _GGUF_LISTS = CacheId[tuple[dict[str, float], list[str]]](16)  # when each folder changed, and the names
 
@@ -23,8 +35,9 @@ class ModelFolders:
     def file_names(self) -> list[str]:
         """What the stock loaders list, and GGUF files. Of a sharded model, only the first shard found."""
         vaes = nodes.VAELoader.INPUT_TYPES()["required"]["vae_name"][0]
-        listed = [name for folder in FOLDERS[:-1] for name in self._names_in(folder)]
+        listed = [name for folder in MAIN_FOLDERS[:-1] for name in self._names_in(folder)]
         listed += sorted({*TINY_VAES, *self._names_in("vae_approx")}.intersection(vaes))
+        listed += [name for folder in AUXILIARY_FOLDERS for name in self._names_in(folder)]
         models: dict[str, str] = {}
         for name in listed:
             models.setdefault(shard_names(name)[0], name)
@@ -48,6 +61,8 @@ class ModelFolders:
         found = self.matches(name, folder)
         if not found:
             raise StagehandError(missing_message(name, folder), "missing_file")
+        # So that a workflow keeps its file when a ControlNet of that name is added.
+        found = {each: path for each, path in found.items() if each in MAIN_FOLDERS} or found
         # Extra model paths often list one directory under several folders.
         if len({os.path.realpath(path) for path in found.values()}) > 1:
             message = f"ModelConfig: {name} is in both {' and '.join(found)}. Set folder to one of them."
@@ -63,6 +78,8 @@ class ModelFolders:
         return None
 
     def _names_in(self, folder: str) -> list[str]:
+        if folder not in folder_paths.folder_names_and_paths:  # this ComfyUI is older than the folder
+            return []
         return sorted({*folder_paths.get_filename_list(folder), *self._gguf_names(folder)})
 
     def _gguf_names(self, folder: str) -> list[str]:
@@ -84,11 +101,9 @@ class ModelFolders:
 
 
 def missing_message(name: str, folder: str = "auto") -> str:
-    searched = ", ".join(FOLDERS if folder == "auto" else (folder,))
-    return (
-        f"ModelConfig: there is no {name!r} in ComfyUI's model folders ({searched}). "
-        "Put the file there, or choose one from the list."
-    )
+    searched = "model folders" if folder == "auto" else f"{folder} folder"
+    way_out = "Put the file there, or choose one from the list."
+    return f"ModelConfig: there is no {name!r} in ComfyUI's {searched}. {way_out}"
 
 
 def _plain(name: str) -> str:

@@ -2,11 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ...config import Part, Role
+
+
+class StockLoader(NamedTuple):
+    node: str
+    input: str  # that names the file
+    folder: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,3 +29,8 @@ class ModelKind:
     has_fp8: bool = True
     computes_in_float32: bool = False  # whatever its weights are
     follows_cpu_vae: bool = False
+    patcher_class: Any = None  # unless it is the usual one
+    # For a kind with a loader node of its own:
+    stock_loader: StockLoader | None = None
+    takes_compute_dtype: bool = True
+    stays_on_cpu: bool = False  # in stock, and so unless a setting names a card

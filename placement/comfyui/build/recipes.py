@@ -26,16 +26,17 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Built:
-    stock: Any  # ComfyUI's model patcher, CLIP or VAE
+    stock: Any  # ComfyUI's model patcher, CLIP, VAE, ControlNet or the like
     module: Any
     files: tuple[ConfiguredFile, ...]  # as far as the model could follow their settings
     weight_dtype: torch.dtype  # ComfyUI's choice, where the settings left that open
     compute_dtype: torch.dtype
     layers: Sequence[Layer] = ()
+    own_patcher: Any = None  # where `stock` is none, and has none under the usual name
 
     @property
     def patcher(self) -> Any:
-        return getattr(self.stock, "patcher", self.stock)
+        return self.own_patcher or getattr(self.stock, "patcher", self.stock)
 
     @cached_property
     def components(self) -> tuple[Component, ...]:

@@ -185,6 +185,9 @@ def _for_kind(file: ConfiguredFile, kind: ModelKind) -> ConfiguredFile:
             return adjusted.noting("its weights are quantised already, so fp8 is not applied")
         note = f"ComfyUI has no fp8 for {kind.noun}s, so those stages have its own choice of dtype"
         return adjusted.noting(note)
+    if not kind.takes_compute_dtype and file.compute_dtype:
+        note = f"computation_dtype only rounds its weights; ComfyUI chooses what {kind.noun}s compute in"
+        return file if file.compute_dtype == torch.float32 else file.noting(note)
     if kind.computes_in_float32 and file.compute_dtype not in (None, torch.float32):
         return file.noting("computation_dtype sets its weights only; ComfyUI encodes text in float32")
     return file

@@ -34,6 +34,11 @@ class Twin:
         return recipe.kind, recipe.clip_type, *files, *dtypes, own_choice
 
     @property
+    def prefix(self) -> str:
+        """Of its layers' names in the trace of a model that it accompanies."""
+        return f"{hash(self.trace_key):x}/"
+
+    @property
     def key(self) -> Hashable:
         """Equal for recipes that also hold their weights in the same dtypes."""
         return self.trace_key, *(file.holding_dtypes for file in self.recipe.files)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,7 +10,6 @@ from typing import Any
 import comfy.samplers
 import comfy.utils
 import torch
-from comfy.ldm.modules.attention import attention_pytorch
 
 from ...config import Slicing
 from ...devices.machine import CPU
@@ -20,15 +19,17 @@ from ...tracing.outline import filled, outline, size_bytes
 from ...tracing.tracer import Trace, Tracer
 from .. import compat
 from ..build.twins import Twin
+from .controls import control_chain
 from .passes import ABSURD_BYTES, PassFootprint, Ways, by_formula, float_bytes, repeated, traced
+from .patch_sketches import Sketches, patches_from
 from .sliced_ways import Around, sliced_ways
-from .traces import trace
+from .traces import attention_override, attention_traced, trace
 from .windows import Window
 
 # Around the model's call: the noise, the start, the present and last step, and four sums.
 _SAMPLER_LATENTS = 9
 _SURE_LATENTS = 3  # whatever the sampler: the noise, the start and the result
-# A ControlNet is a copy of up to half the model. It runs whole, and its results stay.
+# For a ControlNet that cannot be traced. It is a copy of up to half the model, whose results stay.
 _CONTROL_RESULTS = 0.5
 _NOT_THE_MODELS = ("control", "gligen", "hooks", "uuid", "model_conds")
 _NEVER_ADVICE = "Set slicing to auto on its sampler, choose a smaller size or batch"
@@ -39,12 +40,15 @@ class Sampling:
     shapes: tuple[tuple[int, ...], ...]  # more than one for a latent with picture and sound
     conds: tuple[Hashable, ...]  # the outlines of those that run
     conds_known: bool = True
-    control: bool = False
+    control: bool = False  # by a ControlNet that has no twin
     altered: bool = False  # by a patch whose effect on memory is not known
     has_built_dtype: bool = True  # so that the twin computes as the model does
     slicing: Slicing = Slicing.AUTO
     has_foreign_attention: bool = False
     window: Window | None = None
+    companions: tuple[Twin, ...] = ()
+    controls: tuple[Twin, ...] = ()  # those of them that are ControlNets, in turn
+    patches: Sketches = ()  # which call the others
 
     @classmethod
     def of(
@@ -54,13 +58,22 @@ class Sampling:
         return cls(
             tuple(tuple(shape) for shape in shapes),
             tuple(outline({k: v for k, v in cond.items() if k not in _NOT_THE_MODELS}) for cond in conds),
-            control=any(cond.get("control") is not None for cond in conds),
             altered=altered or any("area" in cond or "mask" in cond for cond in conds),
         )
 
     @property
     def is_plain(self) -> bool:
         return not self.control and not self.altered
+
+    def accompanied(
+        self, companions: Sequence[Twin], controls: Sequence[Twin | None], patches: Sketches
+    ) -> "Sampling":
+        """A chain of ControlNets is traced only if each has a twin."""
+        traceable = tuple(filter(None, controls)) if all(controls) else ()
+        is_untraced = bool(controls) and not traceable
+        return replace(
+            self, companions=tuple(companions), controls=traceable, patches=patches, control=is_untraced
+        )
 
     def one_window(self) -> "Sampling":
         """What the model is given in one call."""
@@ -82,8 +95,13 @@ def describe_sampling(twin: Twin, device: torch.device, work: Sampling) -> PassF
     def measured(way: Way, manner: Hashable = None, around: Around = _as_it_is) -> Trace | None:
         together = way is Way.WHOLE
         key = ("sample", seen.shapes, seen.conds, around_bytes, together, manner)
+        beside = tuple(each.prefix for each in work.controls), work.patches
         step = partial(_step, seen, around_bytes, together, around)
-        return trace(twin, device, key, step) if traceable else None
+        return trace(twin, device, (*key, *beside), step, work.companions) if traceable else None
+
+    if (work.controls or work.patches) and measured(Way.WHOLE) is None:
+        alone = replace(work, controls=(), patches=(), control=work.control or bool(work.controls))
+        return describe_sampling(twin, device, alone)
 
     def working(way: Way, found: Trace | None) -> WorkingMemory:
         if found:
@@ -113,7 +131,9 @@ def describe_sampling(twin: Twin, device: torch.device, work: Sampling) -> PassF
             yield uncut
         elif work.conds_known and work.slicing is not Slicing.NEVER:
             foreign = work.has_foreign_attention
-            for each in sliced_ways(twin, device, uncut, foreign, partial(measured, Way.SPLIT), working):
+            for each in sliced_ways(
+                (twin, *work.companions), device, uncut, foreign, partial(measured, Way.SPLIT), working
+            ):
                 yield replace(with_control(each, uncut), is_asked_for=is_asked_for)
 
     advice = _NEVER_ADVICE if work.slicing is Slicing.NEVER else ""
@@ -141,6 +161,7 @@ def _step(
     """What `comfy.samplers` does around the model, less the parts that touch the running job's state."""
     model = patcher.model
     given = [{**filled(cond), "model_conds": {}} for cond in work.conds]
+    patches = {"patches": patches_from(work.patches)} if work.patches else {}
     tracer.mode.count_from_here()
     x = torch.zeros(work.shapes[0])
     if len(work.shapes) > 1:
@@ -161,20 +182,25 @@ def _step(
         else:
             batches.append([ready])
 
-    def attention(live: Any, *args: Any, **kwargs: Any) -> Any:
-        return tracer.attention(live, attention_pytorch, *args, **kwargs)
-
-    sigma = torch.ones(x.shape[0])
+    sigma, control = torch.ones(x.shape[0]), control_chain(work.controls, model, x)
     distinct = {outline([[cond.cond for cond in each.values()] for each in b]): b for b in batches}
     tracer.passes = len(batches) / len(distinct)
-    with around(patcher, tracer) as findings:
+    with ExitStack() as stack:
+        for companion in {each.prefix: each for each in work.companions}.values():
+            stack.enter_context(attention_traced(companion.built.module, tracer))
+        findings = stack.enter_context(around(patcher, tracer))
         for batch in distinct.values():
             options = {
-                "optimized_attention_override": attention,
+                **attention_override(tracer),
+                **patches,
                 "cond_or_uncond": list(range(len(batch))),
                 "sigmas": sigma,
                 "sample_sigmas": torch.tensor([1.0, 0.0]),
             }
             stacked, sigmas = torch.cat([x] * len(batch)), torch.cat([sigma] * len(batch))
-            model.apply_model(stacked, sigmas, **comfy.samplers.cond_cat(batch), transformer_options=options)
+            inputs = {**comfy.samplers.cond_cat(batch), "transformer_options": options}
+            if control:
+                inputs["control"] = control.get_control(stacked, sigmas, inputs, len(batch), options)
+            model.apply_model(stacked, sigmas, **inputs)
+            del inputs
     return findings

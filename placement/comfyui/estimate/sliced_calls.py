@@ -28,15 +28,15 @@ _ATTENTION_OPTIONS = {
 }
 
 
-def sliced_layers(layers: Iterable[Layer], is_twin: bool = False) -> list[SlicedLayer]:
-    """A twin's hooks are the tracer's."""
+def sliced_layers(models: Mapping[str, Iterable[Layer]], is_twin: bool = False) -> list[SlicedLayer]:
+    """Each model's layers are under a prefix for their names. A twin's hooks are the tracer's."""
     found = []
-    for layer in layers:
+    for prefix, layer in ((prefix, layer) for prefix, layers in models.items() for layer in layers):
         if layer.borrows and (module := layer.module()) is not None:
             hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
             is_stock = has_stock_forward(module) and (is_twin or all(map(is_binding_hook, hooks)))
             is_plain = layer.only_casts and all(slot.is_plain for slot in layer.slots)
-            found.append(SlicedLayer(layer.name, module, is_stock, is_plain))
+            found.append(SlicedLayer(prefix + layer.name, module, is_stock, is_plain))
     return found
 
 
@@ -64,7 +64,7 @@ def call_in_slices(
 def obstacle_of(sliced: SlicedPass) -> str:
     """The first thing that needed all of a large tensor, as a clause."""
     for what, layer in sliced.recorder.evaluator.obstacles.items():
-        place = f" after {layer.removeprefix('diffusion_model.')}" if layer else ""
+        place = f" after {layer.rpartition('/')[2].removeprefix('diffusion_model.')}" if layer else ""
         return f"{what}{place} needs all tokens at once"
     return ""
 

@@ -1,6 +1,6 @@
 """The ways to sample in slices, with the largest slices first."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -33,17 +33,18 @@ _UNTRACED = "its pass cannot be worked out in advance"
 
 
 def sliced_ways(
-    twin: Twin,
+    twins: Sequence[Twin],
     device: torch.device,
     uncut: WorkingMemory,
     has_foreign_attention: bool,
     measured: Callable[[Hashable, Around], Trace | None],
     working: Callable[[Way, Trace], WorkingMemory],
 ) -> Iterator[WorkingMemory]:
-    """Where slicing is no help, the only way is `uncut` with the reason."""
+    """If slicing is no help, the only way is `uncut` with the reason. The diffusion model's twin is first."""
+    twin = twins[0]
 
     def way_of(slices: Slices) -> WorkingMemory:
-        around = partial(_rehearsed, twin, slices, has_foreign_attention)
+        around = partial(_rehearsed, twins, slices, has_foreign_attention)
         found = measured((slices, has_foreign_attention), around)
         if found is None:
             return replace(uncut, obstacle=_UNTRACED)
@@ -98,9 +99,10 @@ def _between(finest: WorkingMemory, coarsest: WorkingMemory, share: float) -> Wo
 
 @contextmanager
 def _rehearsed(
-    twin: Twin, slices: Slices, has_foreign_attention: bool, patcher: Any, tracer: Tracer
+    twins: Sequence[Twin], slices: Slices, has_foreign_attention: bool, patcher: Any, tracer: Tracer
 ) -> Iterator[dict[str, Any]]:
-    shelf, layers = _TracedShelf(tracer), sliced_layers(twin.built.layers, is_twin=True)
+    shelf, models = _TracedShelf(tracer), {"": twins[0], **{each.prefix: each for each in twins[1:]}}
+    layers = sliced_layers({prefix: each.built.layers for prefix, each in models.items()}, is_twin=True)
     caller = _Rehearsal(tracer, shelf)
     findings: dict[str, Any] = {"tokens": 0, "obstacle": ""}
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
-import comfy.model_management as management
 import torch
 
 from ...devices.machine import CPU
@@ -13,6 +12,7 @@ from ...measures import Peak
 from ...planning.footprints import Way
 from ...tracing.outline import outline, size_bytes
 from ...tracing.tracer import Trace, Tracer
+from .. import compat
 from ..build.twins import Twin
 from .passes import PassFootprint, by_formula, traced
 from .traces import trace
@@ -32,8 +32,7 @@ def describe_encoding(twin: Twin, device: torch.device, work: Encoding) -> PassF
 
     found = trace(twin, device, ("encode", _sizes(work.tokens)), one_pass)
     if found is None:
-        least = management.minimum_inference_memory() - management.extra_reserved_memory()
-        working = by_formula(least, Way.WHOLE, 0, 0)
+        working = by_formula(compat.least_working_bytes(), Way.WHOLE, 0, 0)
     else:
         result_bytes = 0 if work.encoder else size_bytes(found.result)  # counted once
         if work.encoder is not None:

@@ -1,12 +1,15 @@
 """Running a twin, and remembering what that showed."""
 
+import inspect
 import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import comfy.model_management as management
 import torch
+from comfy.ldm.modules.attention import attention_pytorch
 from comfy_execution.utils import get_executing_context
 
 from ...caches import CacheId
@@ -42,9 +45,14 @@ def kernels_of(twin: Twin, device: torch.device) -> Kernels:
 
 
 def trace(
-    twin: Twin, device: torch.device, key: Hashable, one_pass: Callable[[Any, Tracer], Any]
+    twin: Twin,
+    device: torch.device,
+    key: Hashable,
+    one_pass: Callable[[Any, Tracer], Any],
+    companions: Sequence[Twin] = (),
 ) -> Trace | None:
     """Traces `one_pass`, which gets the twin's patcher, CLIP or VAE. None if the model cannot be traced."""
+    beside = {each.prefix: each for each in companions}
     kernels, is_stock = kernels_of(twin, device), twin.recipe.is_stock
 
     def attempt(built: Built, repeating: torch.nn.Module | None) -> Trace:
@@ -52,8 +60,12 @@ def trace(
         if len(memos) > _MAX_MEMOS:
             memos.clear()
         tracer = Tracer(kernels, memos)
-        modules = {layer.name: module for layer in built.layers if (module := layer.module()) is not None}
-        with _without_casts(() if is_stock else built.layers, tracer.on_gpu):
+        named = {layer.name: layer for layer in built.layers}
+        named |= {
+            prefix + layer.name: layer for prefix, each in beside.items() for layer in each.built.layers
+        }
+        modules = {name: module for name, layer in named.items() if (module := layer.module()) is not None}
+        with _without_casts(list(named.values())[len(built.layers) * is_stock :], tracer.on_gpu):
             return tracer.run(modules, lambda: one_pass(built.stock, tracer), repeating)
 
     def run(built: Built) -> Trace:
@@ -61,10 +73,16 @@ def trace(
             return attempt(built, built.module)
         return attempt(built, None)
 
-    return study(twin, _TRACES, (kernels, is_stock, key), run)
+    return study(twin, _TRACES, (kernels, is_stock, key, *beside), run, list(beside.values()))
 
 
-def study(twin: Twin, cache: CacheId[T | None], key: Hashable, run: Callable[[Built], T]) -> T | None:
+def study(
+    twin: Twin,
+    cache: CacheId[T | None],
+    key: Hashable,
+    run: Callable[[Built], T],
+    companions: Sequence[Twin] = (),
+) -> T | None:
     """Gives what `run` finds by running the twin, once for each key. None if it fails, or is too late."""
     is_in_job = get_executing_context() is not None
 
@@ -74,7 +92,9 @@ def study(twin: Twin, cache: CacheId[T | None], key: Hashable, run: Callable[[Bu
             with (
                 current_pace().with_fallback(),
                 apart(),
-                nullcontext() if is_in_job else _deaf_to_cancel(twin.built.module),
+                nullcontext()
+                if is_in_job
+                else deaf_to_cancel([each.built.module for each in (twin, *companions)]),
             ):
                 return run(twin.built)
         except management.InterruptProcessingException:
@@ -94,8 +114,40 @@ def study(twin: Twin, cache: CacheId[T | None], key: Hashable, run: Callable[[Bu
         return None
 
 
+def attention_override(tracer: Tracer) -> dict[str, Any]:
+    """The transformer option with which a model's attention is traced as its device would run it."""
+
+    def attention(live: Any, *args: Any, **kwargs: Any) -> Any:
+        return tracer.attention(live, attention_pytorch, *args, **kwargs)
+
+    return {"optimized_attention_override": attention}
+
+
 @contextmanager
-def _deaf_to_cancel(model: torch.nn.Module) -> Iterator[None]:
+def attention_traced(model: torch.nn.Module, tracer: Tracer) -> Iterator[None]:
+    """Gives that option to the layers of a model that is called without transformer options."""
+
+    def with_override(signature: inspect.Signature, module: Any, args: Any, kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs)
+        options = given.arguments.get("transformer_options") or {}
+        given.arguments["transformer_options"] = {**attention_override(tracer), **options}
+        return given.args, given.kwargs
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if "transformer_options" in _parameters(type(module).forward):
+                hook = partial(with_override, inspect.signature(module.forward))
+                hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        yield
+
+
+@cache
+def _parameters(function: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
+
+
+@contextmanager
+def deaf_to_cancel(models: Sequence[torch.nn.Module]) -> Iterator[None]:
     """ComfyUI's layers take its cancel flag down as they raise it, but the flag is the running job's.
 
     While the flag is up, each of these layers runs with it hidden, under the lock that all its readers take.
@@ -109,7 +161,7 @@ def _deaf_to_cancel(model: torch.nn.Module) -> Iterator[None]:
             management.interrupt_current_processing(False)
 
     with hidden, ExitStack() as hooks:
-        for module in model.modules():
+        for module in (each for model in models for each in model.modules()):
             if hasattr(module, "comfy_cast_weights"):
                 hooks.enter_context(module.register_forward_pre_hook(hide))
                 hooks.enter_context(module.register_forward_hook(lambda *_: hidden.close()))

@@ -17,6 +17,7 @@ from ..build.builders import compute_dtype_of
 from ..build.recipes import Built, Recipe
 from ..build.twins import Twin
 from ..estimate.passes import describe_pass
+from ..estimate.patch_sketches import sketches_of
 from ..estimate.sampling import Sampling
 from ..estimate.sliced_calls import has_foreign_attention
 from ..estimate.windows import Window
@@ -24,7 +25,7 @@ from ..memory import MORE_THAN_ANY_DEVICE
 from ..session.activation import announced
 from ..session.managed import AnnouncedPass, residencies_of
 from ..session.state import SESSION
-from .auxiliary import auxiliaries_of, brought_along
+from .companions import brought_along, companions_of, control_twins, stock_companions_of, twin_of
 from .patcher import StagedPatcher
 from .steps import Steps
 
@@ -96,6 +97,9 @@ class _Announcer:
         if is_cfg and math.isclose(guider.cfg, 1.0) and not options.get("disable_cfg1_optimization"):
             conds.pop("negative", None)
         work = Sampling.of(shapes, [cond for each in conds.values() for cond in each], _is_altered(patcher))
+        companions = companions_of(guider)
+        twins = [each.twin(SESSION.caches) for each in companions]
+        work = work.accompanied(twins, control_twins(guider), sketches_of(options, twin_of) if twins else ())
         self._is_plain = work.is_plain
         work = replace(
             work,
@@ -105,7 +109,9 @@ class _Announcer:
             has_foreign_attention=has_foreign_attention(options.get("transformer_options", {})),
         )
         footprint = describe_pass(Twin(self._recipe, SESSION.caches), patcher.load_device, work)
-        return AnnouncedPass(footprint, auxiliaries_of(guider), is_plain=work.is_plain)
+        return AnnouncedPass(
+            footprint, stock_companions_of(guider), companions, is_plain=work.is_plain and not companions
+        )
 
 
 def _is_altered(patcher: Any) -> bool:

@@ -1,17 +1,22 @@
-"""The Loader: model configs in, staged MODEL, CLIP and VAE out, with only headers read."""
+"""The loaders: model configs in, staged models out, with only headers read."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from ...config import Limit, ModelConfig
+import comfy.controlnet
+
+from ...config import COMPANION_ROLES, Limit, ModelConfig
 from ...errors import StagehandError
 from ...planning.resolved_policy import ResolvedPolicy
 from ...policy import Policy
 from ..build.assembly import Outputs, assemble, inspect_files
+from ..build.auxiliary_builders import LeftToComfyUI
+from ..build.detection import ModelFile
 from ..build.environment import Environment
 from ..build.execution_device import DeviceChoice
+from ..build.kind import ModelKind
 from ..build.missing import Missing
 from ..build.recipes import Built, Recipe, build
 from ..memory import survey
@@ -31,12 +36,38 @@ def load(
     node_id: str, configs: Sequence[ModelConfig], clip_type: str, limit: Limit, linked: Policy | None
 ) -> list[Any]:
     """Builds the Loader's outputs. `linked` is the Policy that is connected to this Loader itself."""
+    return _load(
+        node_id, KINDS, configs, lambda: inspect_files(configs, SESSION.caches), clip_type, limit, linked
+    )
+
+
+def load_auxiliary(
+    node_id: str, kind: ModelKind, configs: Sequence[ModelConfig], limit: Limit, linked: Policy | None
+) -> Any:
+    inspect = partial(inspect_files, configs, SESSION.caches, kind.role)
+    try:
+        return _load(node_id, [kind], configs, inspect, "auto", limit, linked)[0]
+    except LeftToComfyUI as reason:
+        log.warning("Stagehand: %s, so it is loaded as in stock.", reason)
+        return comfy.controlnet.load_controlnet(configs[0].path)
+
+
+def _load(
+    node_id: str,
+    kinds: Sequence[ModelKind],
+    configs: Sequence[ModelConfig],
+    inspect: Callable[[], list[ModelFile]],
+    clip_type: str,
+    limit: Limit,
+    linked: Policy | None,
+) -> list[Any]:
     plan = SESSION.begin_run().plan
     try:
         resolved = ResolvedPolicy.of(survey(), linked or plan.policy)
         environment = Environment(resolved, is_live=True, execution_devices=plan.execution_devices)
-        files = inspect_files(configs, SESSION.caches)
-        outputs = assemble(KINDS, files, clip_type, environment, partial(build, to_run=True), node_id)
+        outputs = assemble(kinds, inspect(), clip_type, environment, partial(build, to_run=True), node_id)
+    except LeftToComfyUI:
+        raise
     except StagehandError as error:
         raise error.prefixed(LOADER) from error.__cause__
 
@@ -52,7 +83,9 @@ def load(
         for component, residency in zip(built.components, patcher.residencies, strict=True):
             name, execution = component.id_in(built.files), component.files_of(built.files)[0].execution
             residency.key = model_key(configs, plan.fingerprint(node_id), name)
-            if execution.follows_policy and not linked:
+            if recipe.kind.role in COMPANION_ROLES:  # it stays with the model that it last worked beside
+                residency.key = None
+            elif execution.follows_policy and not linked:
                 residency.unplanned_choice = DeviceChoice(resolved.machine.main)
             if execution.is_free and name not in plan.execution_devices:
                 message = "Stagehand: no plan chose a card for %s, so it computes on %s, the primary device."
@@ -74,8 +107,9 @@ def _wrapped(recipe: Recipe, built: Built, limit: Limit) -> tuple[Any, StagedPat
         weights, execution = [file.weights for file in files], files[0].execution
         residency = ManagedResidency(list(component.layers), weights, execution.device, limit, SESSION.ledger)
         residency.set_execution_device(execution.device, execution.cap_bytes)
+        residency.recipe = recipe
         encoders[residency] = component.encoder
-    patcher_class = MultiEncoderPatcher if len(encoders) > 1 else StagedPatcher
+    patcher_class = MultiEncoderPatcher if len(encoders) > 1 else recipe.kind.patcher_class or StagedPatcher
     patcher = patcher_class.replacing(built.patcher, tuple(encoders))
     if isinstance(patcher, MultiEncoderPatcher):
         patcher.attach_encoders(encoders)

@@ -30,7 +30,13 @@ log = logging.getLogger(__name__)
 class Steps(Caller):
     def __init__(self, residency: ManagedResidency, current: AnnouncedPass) -> None:
         self._residency, self._current = residency, current
-        self._layers = {layer.name: layer for layer in residency.layers}
+        self._models = {"": residency, **{f"{n}/": each for n, each in enumerate(current.companions)}}
+        self._layers = {
+            prefix + layer.name: (model, layer)
+            for prefix, model in self._models.items()
+            for layer in model.layers
+        }
+        self._has_begun = False
         self._shelf: Shelf | None = None
         self._can_slice = True
         self._has_told = False
@@ -39,6 +45,10 @@ class Steps(Caller):
         """`step` calls the model once for each batch of conditions."""
         if self._current.before_step:
             self._current.before_step()
+        if not self._has_begun:  # no earlier, because a ControlNet may edit its weights as the run begins
+            self._has_begun = True
+            for companion in self._current.companions:
+                companion.begin_pass(long=True)
         while True:
             try:
                 if not (self._can_slice and (slices := self._current.working.piece)):
@@ -56,10 +66,10 @@ class Steps(Caller):
             self._turn_to(lower)  # out here, where the error no longer holds the step's tensors
 
     def hold(self, layer: str) -> None:
-        self._residency.hold(self._layers[layer])
+        ManagedResidency.hold(*self._layers[layer])
 
     def let_go(self, layer: str) -> None:
-        self._residency.let_go(self._layers[layer])
+        ManagedResidency.let_go(*self._layers[layer])
 
     @torch.compiler.disable  # a compiled graph would compute its tensors whole
     def _call(self, slices: Slices, model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -88,7 +98,9 @@ class Steps(Caller):
         evaluator = Evaluator(
             slices, tree_leaves(args[0])[0].device, self, self._shelf if slices.in_ram else None
         )
-        sliced = SlicedPass(evaluator, sliced_layers(residency.layers))
+        sliced = SlicedPass(
+            evaluator, sliced_layers({prefix: each.layers for prefix, each in self._models.items()})
+        )
         is_foreign = has_foreign_attention(kwargs.get("transformer_options", {}))
         result = call_in_slices(sliced, is_foreign, model, args, kwargs)
         if not self._current.working.obstacle and (obstacle := obstacle_of(sliced)):
@@ -131,7 +143,9 @@ class Steps(Caller):
         current.chosen, current.is_plain, self._shelf = lower, False, None
         # The plan was too hopeful, so weights must not take all the room that the lower way leaves.
         current.margin_bytes += max(0, before_bytes - current.bytes_on(device)) // 2
-        residency.unbind()
+        for model in self._models.values():
+            model.unbind()
         residency.ledger.backend.return_memory()
         activate(residency, device, 0)
-        residency.begin_pass(long=True)
+        for model in self._models.values():
+            model.begin_pass(long=True)

@@ -1,8 +1,9 @@
 """The start of a stage: planning it again with real sizes and free memory, and moving the weights."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 
 import comfy.model_management as management
 import torch
@@ -12,6 +13,7 @@ from ...errors import StagehandError
 from ...planning import wording
 from ...planning.footprints import Way, WorkingMemory
 from ...planning.stage_plan import StagePlan
+from ...planning.together import JointPlan
 from ...runtime.meter import used_bytes
 from ..estimate.passes import PassFootprint, by_formula
 from ..memory import free_memory, on_device
@@ -61,30 +63,58 @@ def _activate(run: Run, residency: ManagedResidency, device: torch.device, curre
     ledger = SESSION.ledger
     auxiliaries = [each for each in current.auxiliaries if each.load_device == device != CPU]
     auxiliary_bytes = sum(max(0, each.model_size() - each.loaded_size()) for each in auxiliaries)
-    _clear_other_cards(residency, device)
+    for model in (residency, *current.companions):
+        _clear_other_cards(model, device)
     _clear_to_limit(residency, device, current)
 
     ways = [current.chosen] if current.chosen else current.footprint.ways
     rates = rates_for(run, device, current).for_placement
-    plan = residency.plan_stage(device, ways, auxiliary_bytes + current.margin_bytes, rates)
+    companions = {each: each.twin(SESSION.caches).prefix for each in current.companions}
+    coming_bytes = auxiliary_bytes + current.margin_bytes
+    joint = residency.plan_stage(device, ways, coming_bytes, rates, companions)
+    plan = joint.whole
     if current.chosen is None or plan.refusal:
         _tell(run, residency, device, current.footprint, plan)
-    current.chosen, current.plan = plan.working, plan
+    current.chosen, current.plan = plan.working, joint.lead
     if run.stage:
         run.stage.measure(plan.peak_bytes.keys())
         run.stage.stop_reading_ahead()
-    residency.onload(device, plan, auxiliary_bytes + current.margin_bytes)
-    list_proxies(residency, run.machine.main)
+    _onload(run, residency, device, dict(zip(companions, joint.companions, strict=True)), joint, coming_bytes)
     if run.stage is None:
         return
 
     if not plan.disk_bytes:  # or the stage needs the drive itself
         run.stage.read_ahead(lambda: ledger.budget(residency, CPU).spare_bytes - plan.peak_bytes.get(CPU, 0))
     pools = map(run.machine.pool, (CPU, *plan.peak_bytes))
-    peaks = {pool: ledger.beside_bytes(residency, pool) for pool in pools}
+    peaks = {pool: ledger.beside_bytes([residency, *companions], pool) for pool in pools}
     for each, size in (*plan.peak_bytes.items(), (device, auxiliary_bytes)):
         peaks[run.machine.pool(each)] += size
     run.stage.note_plan(peaks, plan.working)
+
+
+def _onload(
+    run: Run,
+    lead: ManagedResidency,
+    device: torch.device,
+    companions: Mapping[ManagedResidency, StagePlan],
+    joint: JointPlan,
+    coming_bytes: int,
+) -> None:
+    """Those that give up room go first. Companions count as running, so that nothing evicts them."""
+    if companions:
+        for model in companions:
+            model.begin_pass(long=False)
+        for each, size in sorted(joint.whole.needed_bytes.items(), key=lambda item: item[0] == CPU):
+            budget = SESSION.ledger.budget(lead, each, coming_bytes * (each == device), companions)
+            SESSION.ledger.evict(each, size - budget.spare_bytes, keep=lead)
+    plans = {lead: joint.lead, **companions}
+    for model in sorted(
+        plans, key=lambda each: plans[each].weight_bytes.get(device, 0) - each.bytes_on(device)
+    ):
+        model.onload(
+            device, replace(plans[model], needs_evictions=False) if companions else joint.lead, coming_bytes
+        )
+        list_proxies(model, run.machine.main)
 
 
 def _described(residency: ManagedResidency, describe: Callable[[], AnnouncedPass]) -> AnnouncedPass | None:
@@ -142,7 +172,8 @@ def _clear_to_limit(residency: ManagedResidency, device: torch.device, current: 
     if limit is None or device == CPU:
         return
     stock = used_bytes(device) - sum(model.bytes_on(device) for model in SESSION.ledger.models)
-    excess = min(stock, stock + residency.wanted_bytes(device, device) + current.bytes_on(device) - limit)
+    wanted_bytes = sum(each.wanted_bytes(device, device) for each in (residency, *current.companions))
+    excess = min(stock, stock + wanted_bytes + current.bytes_on(device) - limit)
     if excess > 0:
         own = [proxy for model in SESSION.ledger.models for proxy in model.proxies.values()]
         free_bytes, kept = management.get_free_memory(device) + excess, [*own, *current.auxiliaries]

@@ -9,11 +9,14 @@ from typing import Any
 import comfy.model_management as management
 import torch
 
+from ...caches import Caches
 from ...devices.machine import CPU
 from ...planning.footprints import WorkingMemory
 from ...planning.stage_plan import StagePlan, unbounded
 from ...runtime.residency import Residency
 from ..build.execution_device import DeviceChoice
+from ..build.recipes import Recipe
+from ..build.twins import Twin
 from ..estimate.passes import PassFootprint
 from ..memory import free_memory, unload_only
 from .queued import QueuedPlan
@@ -24,7 +27,8 @@ class AnnouncedPass:
     """A pass that is about to run, so that ComfyUI's next request to load the model is planned for it."""
 
     footprint: PassFootprint
-    auxiliaries: Sequence[Any] = ()  # the patchers of models that work beside it, such as ControlNets
+    auxiliaries: Sequence[Any] = ()  # the patchers of stock models that work beside it, such as ControlNets
+    companions: Sequence["ManagedResidency"] = ()  # and the pack's own
     chosen: WorkingMemory | None = None
     margin_bytes: int = 0  # to leave free on the device, after memory has run out
     # What is needed to learn this machine's rates from it:
@@ -45,12 +49,17 @@ class AnnouncedPass:
 
 
 class ManagedResidency(Residency):
+    recipe: Recipe
     announced: AnnouncedPass | None = None
+    is_accompanying = False  # a diffusion model, whose plan moves it
     patched_by: weakref.ref[Any] | None = None  # the patcher whose patches its slots have
     has_patcher = True  # which ComfyUI lists, under the device that it computes on
     key: Hashable = None  # in `QueuedPlan.choices`
     unplanned_choice: DeviceChoice | None = None  # for a run that has no plan. With None it stays.
     proxies: Mapping[torch.device, Any] = MappingProxyType({})
+
+    def twin(self, caches: Caches) -> Twin:
+        return Twin(self.recipe, caches)
 
     def bytes_to_clear(self, device: torch.device) -> int:
         """What to ask ComfyUI for before the announced pass. It adds its own reserve, not the plan's."""
@@ -79,14 +88,16 @@ class ManagedResidency(Residency):
     def follow(self, plan: QueuedPlan | None) -> None:
         """Moves a cached model to the device that a run's plan gives it, with no new build."""
         choice = plan.choices.get(self.key) if plan else self.unplanned_choice
-        if choice is None:
-            return
-        if choice.device != self.execution_device:
+        if choice:
+            self.move_to(choice.device, choice.cap_bytes)
+
+    def move_to(self, device: torch.device, cap_bytes: int | None = None) -> None:
+        if device != self.execution_device:
             for loaded in list(management.current_loaded_models):
                 if self in residencies_of(loaded.model):
                     unload_only(loaded.model, loaded.device)
             self.leave({self.execution_device})
-        self.set_execution_device(choice.device, choice.cap_bytes)
+        self.set_execution_device(device, cap_bytes)
 
 
 def residencies_of(patcher: object) -> tuple[ManagedResidency, ...]:
