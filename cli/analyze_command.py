@@ -14,13 +14,14 @@ def add_to(commands: Any) -> None:
     shared.add_workflow(parser)
     shared.add_server(parser)
     shared.add_machine(parser)
+    shared.add_convert(parser)
 
 
 async def run(options: argparse.Namespace) -> int:
     saved = read_workflow(options.workflow)
     described = options.machine and (read_machine(options.machine) or {})
     async with connect(options.server) as client:
-        request = {"prompt": await saved.api_graph(client), "machine": described}
+        request = {"prompt": await saved.api_graph(client), "machine": described, "convert": options.convert}
         answer = await client.analyze(request)
         if options.json:
             say_json(answer)

@@ -32,6 +32,10 @@ def add_workflow(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("workflow", type=Path, help=purpose)
 
 
+def add_convert(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--convert", action="store_true", help="take it as converted to Stagehand's nodes")
+
+
 def add_machine(parser: argparse.ArgumentParser) -> None:
     purpose = "other hardware, as saved from `stagehand devices --json`"
     parser.add_argument("--machine", type=Path, metavar="FILE", help=purpose)

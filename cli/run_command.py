@@ -22,6 +22,7 @@ def add_to(commands: Any) -> None:
     parser = shared.add_command(commands, "run", "run a workflow, and report each stage's memory", run)
     shared.add_workflow(parser)
     shared.add_server(parser)
+    shared.add_convert(parser)
     parser.add_argument("--force", action="store_true", help="run even if it is refused for memory")
 
 
@@ -29,9 +30,8 @@ async def run(options: argparse.Namespace) -> int:
     saved = read_workflow(options.workflow)
     async with connect(options.server) as client:
         prompt = await saved.api_graph(client)
-        result = await _refusal(client, prompt, options.force) or await _run(
-            client, prompt, saved.workflow, options.force
-        )
+        asked = {name: True for name in ("force", "convert") if getattr(options, name)}
+        result = await _refusal(client, prompt, asked) or await _run(client, prompt, saved.workflow, asked)
         if options.json:
             say_json(result)
         else:
@@ -39,24 +39,31 @@ async def run(options: argparse.Namespace) -> int:
     return 0 if result["status"] == "success" else 1
 
 
-async def _refusal(client: Client, prompt: JsonObject, force: bool) -> JsonObject | None:
+async def _refusal(client: Client, prompt: JsonObject, asked: JsonObject) -> JsonObject | None:
     """Asked first, because ComfyUI would still run the outputs that have no Stagehand node."""
-    if not any(entry["class_type"].startswith("Stagehand") for entry in prompt.values()):
+    force, request = "force" in asked, {"prompt": prompt, "convert": "convert" in asked}
+    if not (
+        "convert" in asked or any(each["class_type"].startswith("Stagehand") for each in prompt.values())
+    ):
         return None
-    status, answer = await client.request("/stagehand/analyze", {"prompt": prompt, "advice": False})
+    status, answer = await client.request("/stagehand/analyze", {**request, "advice": False})
+    for each in answer.get("skipped", ()) if status == 200 else ():
+        say(f"Node {each['node_id']} runs as it is. {each['reason']}", sys.stderr)
     if status != 200 or all(
         force and each["code"] in MEMORY_CODES for each in answer["placement_plan"]["blockers"]
     ):
         return None
-    answer = await client.analyze({"prompt": prompt})
+    answer = await client.analyze(request)
     return {"status": "refused", "placement_plan": answer["placement_plan"]}
 
 
-async def _run(client: Client, prompt: JsonObject, workflow: JsonObject | None, force: bool) -> JsonObject:
+async def _run(
+    client: Client, prompt: JsonObject, workflow: JsonObject | None, asked: JsonObject
+) -> JsonObject:
     client_id = uuid.uuid4().hex
     # With the workflow in them, saved pictures open in the editor as they were laid out.
     extra: JsonObject = {"extra_pnginfo": {"workflow": workflow}} if workflow else {}
-    extra |= {"stagehand": {"force": True}} if force else {}
+    extra |= {"stagehand": asked} if asked else {}
     async with client.session.ws_connect(f"{client.url}/ws?clientId={client_id}", max_msg_size=0) as events:
         _, queued = await client.request(
             "/prompt", {"prompt": prompt, "client_id": client_id, "extra_data": extra}

@@ -3,11 +3,12 @@
 import server
 from comfy_api.latest import ComfyExtension, io
 
-from ..placement.comfyui.analysis import validation
+from ..placement.comfyui.analysis import managing_all, validation
 from . import (
     auxiliary_loader_nodes,
     config_nodes,
     loader_node,
+    manage_node,
     policy_node,
     release_node,
     routes,
@@ -35,11 +36,13 @@ class Stagehand(ComfyExtension):
             vae_nodes.VAEDecodeAudioNode,
             release_node.ReleaseNode,
             *auxiliary_loader_nodes.NODES,
+            manage_node.ManageNode,
         ]
 
 
 def start() -> Stagehand:
     # Here, because older ComfyUI never calls an extension's `on_load`.
     routes.register(server.PromptServer.instance)
-    server.PromptServer.instance.add_on_prompt_handler(validation.on_prompt)
+    for handler in (managing_all.on_prompt, validation.on_prompt):
+        server.PromptServer.instance.add_on_prompt_handler(handler)
     return Stagehand()

@@ -9,6 +9,7 @@ from typing import Any
 
 from aiohttp import web
 
+from ..placement.comfyui.analysis import managing_all
 from ..placement.comfyui.analysis.advice import advised
 from ..placement.comfyui.analysis.analyzer import analyze
 from ..placement.comfyui.analysis.install import this_install
@@ -88,8 +89,10 @@ def _analysis(body: bytes) -> dict[str, Any]:
     request = _parsed(body, "prompt")
     graph, described = request["prompt"], request.get("machine")
     machine = None if described is None else machine_json.from_json(described)
+    graph, skipped = managing_all.converted(graph) if request.get("convert") is True else (graph, None)
     analysis = analyze(graph, machine)
-    return (analysis if request.get("advice") is False else advised(graph, machine, analysis)).to_json()
+    answer = (analysis if request.get("advice") is False else advised(graph, machine, analysis)).to_json()
+    return answer if skipped is None else managing_all.for_the_original(answer, request["prompt"], skipped)
 
 
 def _conversion(body: bytes) -> dict[str, Any]:

@@ -239,9 +239,10 @@ function components() {
 
 function conversion() {
   const hasStock = !usesStagehand() || (state.plan?.components.length && !state.plan.summary.staged)
+  const skipped = state.plan?.skipped ?? state.skipped
   return [
-    state.skipped.length && heading('Not converted'),
-    state.skipped.map((each) => finding('skipped', each.node_id, each.reason)),
-    hasStock && button('Convert to Stagehand', convertWorkflow)
+    skipped.length && heading('Not converted'),
+    skipped.map((each) => finding('skipped', each.node_id, each.reason)),
+    hasStock && !state.plan?.skipped && button('Convert to Stagehand', convertWorkflow)
   ]
 }

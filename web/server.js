@@ -12,12 +12,18 @@ async function call(route, body, signal) {
 
 export const server = {
   machine: () => call('/stagehand/devices'),
-  plan: async (request, signal) => (await call('/stagehand/analyze', request, signal)).placement_plan,
+  plan: async (request, signal) => {
+    const { placement_plan, skipped } = await call('/stagehand/analyze', request, signal)
+    return { ...placement_plan, skipped }
+  },
   force: (prompt, workflow) => {
     const extra_data = { extra_pnginfo: { workflow }, stagehand: { force: true } }
     return call('/prompt', { prompt, client_id: api.clientId, extra_data })
   },
   convert: (workflow) => call('/stagehand/convert', { workflow }),
   report: (id) => call(`/stagehand/runs/${encodeURIComponent(id)}`),
-  promptOf: async (id) => (await call(`/history/${encodeURIComponent(id)}`))[id]?.prompt[2]
+  promptOf: async (id) => {
+    const [, , prompt, extra] = (await call(`/history/${encodeURIComponent(id)}`))[id]?.prompt ?? []
+    return extra?.extra_pnginfo?.prompt ?? prompt // the first is there if it was converted at the queue
+  }
 }

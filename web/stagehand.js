@@ -4,7 +4,7 @@ import { showAlerts } from './alerts.js'
 import { convertWorkflow } from './convert.js'
 import { element } from './dom.js'
 import { hidePanel, showPanel } from './panel.js'
-import { noteRun, planSoon, state, subscribe, update } from './state.js'
+import { MANAGE_ALL, noteRun, planSoon, state, subscribe, update } from './state.js'
 import { equip, menuItems, updateWidgets } from './widgets.js'
 
 const TAB = 'stagehand'
@@ -18,6 +18,17 @@ function openPanel() {
 app.registerExtension({
   name: 'Stagehand',
   commands: [{ id: CONVERT, label: 'Convert to Stagehand', icon: 'pi pi-sync', function: convertWorkflow }],
+  settings: [
+    {
+      id: MANAGE_ALL,
+      category: ['Stagehand', 'Workflows', 'ManageAllWorkflows'],
+      name: 'Manage all workflows',
+      tooltip: 'Converts each prompt as it is queued. The workflow stays as it is.',
+      type: 'boolean',
+      defaultValue: false,
+      onChange: (value, before) => before !== undefined && planSoon({ again: true })
+    }
+  ],
   menuCommands: [{ path: ['Edit'], commands: [CONVERT] }],
   getCanvasMenuItems: () => [{ content: 'Convert to Stagehand', callback: () => convertWorkflow() }],
   getNodeMenuItems: menuItems,

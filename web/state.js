@@ -1,8 +1,10 @@
 // What the panel, the banner and the nodes show, kept up to date with the graph and the server.
+import { app } from '../../scripts/app.js'
 import { allNodes, currentPrompt, isOurs } from './graph.js'
 import { server } from './server.js'
 import { describedMachine } from './what_if.js'
 
+export const MANAGE_ALL = 'Stagehand.ManageAllWorkflows'
 const SETTLE_MS = 300
 const MAX_ROUNDS = 8
 
@@ -35,8 +37,12 @@ export function update(changes) {
   for (const listener of listeners) listener(changes)
 }
 
+export function managesAll() {
+  return app.extensionManager.setting.get(MANAGE_ALL) === true
+}
+
 export function usesStagehand() {
-  return allNodes().some((node) => isOurs(node.comfyClass))
+  return managesAll() || allNodes().some((node) => isOurs(node.comfyClass))
 }
 
 export async function readMachine() {
@@ -75,7 +81,7 @@ async function abandonIfOutdated() {
 /** An analysis that runs out of time keeps its traces, so asking again takes it further. */
 async function finishedPlan(request) {
   for (let round = 1; ; round++) {
-    const plan = await server.plan(request, underWay.controller.signal)
+    const plan = await server.plan({ ...request, convert: managesAll() }, underWay.controller.signal)
     if (round === MAX_ROUNDS || !plan.warnings.some((each) => each.code === 'out_of_time')) return plan
   }
 }

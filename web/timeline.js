@@ -4,7 +4,16 @@ import { element, sizeText, timeText } from './dom.js'
 import { goTo } from './graph.js'
 
 const COLOURS = ['#4c8fd6', '#e0893a', '#3fa873', '#b274c9', '#c9ab2f', '#3fb0b8', '#d66c8f', '#8a7fe0']
-const KINDS = { encode: 'Encode text', sample: 'Sample', decode: 'Decode', vae_encode: 'Encode picture' }
+const KINDS = {
+  encode: 'Encode text',
+  sample: 'Sample',
+  decode: 'Decode',
+  vae_encode: 'Encode picture',
+  vision: 'Read picture',
+  style: 'Style',
+  upscale: 'Upscale',
+  audio_encode: 'Encode sound'
+}
 const WAYS = { split: 'split', sliced: 'in slices', spilled: 'in slices from RAM', banded: 'in bands', tiled: 'in tiles' }
 const OTHER_PARTS = { working: 'Working memory', allowance: 'Allowance', results: 'Earlier results' }
 

@@ -18,6 +18,7 @@ from comfy_api.latest import _io
 from ..errors import StagehandError
 from ..weights.deferring import placeholders
 from ..weights.file import WeightFile
+from ..weights.gguf_names import restored
 
 VAE_HAS_CLONE = hasattr(comfy.sd.VAE, "clone")  # after 0.33
 
@@ -117,7 +118,7 @@ def metadata(file: WeightFile) -> dict[str, str] | None:
 
 def text_encoder_state_dict(file: WeightFile) -> dict[str, Any]:
     """What ComfyUI's `load_clip` hands on for one file."""
-    state_dict: dict[str, Any] = placeholders(file)
+    state_dict: dict[str, Any] = restored(placeholders(file), file.header.architecture)
     if hasattr(comfy.utils, "convert_old_quants"):
         state_dict, _ = comfy.utils.convert_old_quants(state_dict, model_prefix="", metadata=metadata(file))
     elif layers := (metadata(file) or {}).get("_quantization_metadata"):

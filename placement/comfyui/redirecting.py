@@ -12,7 +12,7 @@ from typing import Any
 Replacements = Mapping[str, Callable[..., Any]]  # by the name of the function that each replaces
 
 _OWN_MODULES = ("comfy", "folder_paths")
-_NOT_LOADING: Replacements = {
+NOT_LOADING: Replacements = {
     "load_model_gpu": lambda *args, **kwargs: None,
     "load_models_gpu": lambda *args, **kwargs: None,
     "loaded_models": lambda *args, **kwargs: [],
@@ -32,7 +32,7 @@ def redirected(replacements: Replacements, function: Any) -> Any:
     return copy
 
 
-without_loading = partial(redirected, _NOT_LOADING)
+without_loading = partial(redirected, NOT_LOADING)
 
 
 class _Module:

@@ -11,9 +11,14 @@ from .shapes import Install
 
 Graph = dict[str, dict[str, Any]]
 
+ADDED_MARK = "."
 
-def convert(graph: Any, install: Install) -> tuple[Graph, list[Skipped]]:
-    """Converts a graph. Every node keeps its id, and added ones get the next free numbers."""
+
+def convert(graph: Any, install: Install, marks_added: bool = False) -> tuple[Graph, list[Skipped]]:
+    """Converts a graph. Every node keeps its id, and added ones get the next free numbers.
+
+    With `marks_added` they get ids such as 4.1, which no muted or hidden node of the editor can have.
+    """
     check_api_graph(graph)
     graph = copy.deepcopy(graph)
     links: dict[str, list[list[Any]]] = defaultdict(list)  # by the node that they come from
@@ -38,7 +43,9 @@ def convert(graph: Any, install: Install) -> tuple[Graph, list[Skipped]]:
             skipped.append(Skipped(node_id, f"{old.class_type:.80}: {reason}"))
             continue
         if replacement:
-            ids = {new: node_id if new is replacement.heir else next(free_ids) for new in replacement.nodes}
+            marked = (f"{node_id}{ADDED_MARK}{number}" for number in itertools.count(1))
+            fresh = (each for each in marked if each not in graph) if marks_added else free_ids
+            ids = {new: node_id if new is replacement.heir else next(fresh) for new in replacement.nodes}
             _replace(graph, node_id, replacement, ids, links[node_id])
     return graph, skipped
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..stock_loaders import STOCK_LOADERS
 from . import layout
 from .rules import Moved, NewNode, Replacement
 from .shapes import Install, Shape
@@ -10,7 +11,7 @@ from .shapes import Install, Shape
 Json = dict[str, Any]
 
 SEARCH_NAME = "Node name for S&R"  # what %Name.widget% in a file name refers to
-_PLUMBING = ("StagehandLoader", "StagehandMergeModelConfigs", "StagehandVRAMConfig")
+_PLUMBING = ("StagehandLoader", "StagehandMergeModelConfigs", "StagehandVRAMConfig", *STOCK_LOADERS)
 # These describe the old class, and would make the editor look for the wrong pack or widgets.
 _STALE_PROPERTIES = ("cnr_id", "aux_id", "ver", "models", "ue_properties", "widget_ue_connectable")
 

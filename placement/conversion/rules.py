@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from ..config import Tier
+from ..stock_loaders import STOCK_LOADERS
 from ..weights.members import TINY_VAES
 from .shapes import Install
 
@@ -94,6 +95,10 @@ def replacement_for(node: OldNode, install: Install, in_graph: Set[str]) -> Repl
         is_set = name in node.values and node.values[name] != shape.widgets.get(name)
         if (is_set or name in node.open_inputs) and not replacement.moves(name):
             raise Stays(f"Stagehand's node has no input for its {name}.")
+    for new in replacement.nodes:
+        named = node.values.get(file.name) if isinstance(file := new.inputs.get("file"), Moved) else None
+        if isinstance(named, str) and (fault := install.fault_of(named, new.inputs["folder"])):
+            raise Stays(fault)
     return replacement
 
 
@@ -122,15 +127,52 @@ def _loader(*configs: NewNode, clip_type: str | Moved = "auto") -> NewNode:
     return NewNode("StagehandLoader", {"model_configs": source, "clip_type": clip_type})
 
 
+def _auxiliary_loader(loader: str, file: str, folder: str) -> NewNode:
+    return NewNode(loader, {"model_config": _config(file, folder)})
+
+
+def _auxiliary(loader: str, node: OldNode, install: Install) -> Replacement:
+    stock = STOCK_LOADERS[loader]
+    return Replacement({0: (_auxiliary_loader(loader, stock.input, stock.folder), 0)})
+
+
 def _diffusion_model(node: OldNode, install: Install) -> Replacement:
+    return _diffusion_loader("unet_name", _weight_settings(node, install))
+
+
+def _gguf_diffusion_model(node: OldNode, install: Install) -> Replacement:
+    node.settings_read.add("patch_on_device")  # patches are always merged where the layer computes
+    return _diffusion_loader("unet_name", {})
+
+
+def _kj_diffusion_model(node: OldNode, install: Install) -> Replacement:
+    if node.setting("sage_attention", "disabled") not in ("disabled", False):
+        raise Stays("It sets the attention too. Put a Stagehand Manage node after it.")
+    settings, dtype = _weight_settings(node, install), node.setting("compute_dtype", "default")
+    if dtype != "default":
+        settings["computation_dtype"] = _wide_dtype("compute_dtype", dtype)
+    return _diffusion_loader("model_name", settings)
+
+
+def _diffusion_loader(file: str, settings: dict[str, str]) -> Replacement:
+    return Replacement({0: (_loader(_config(file, "diffusion_models", "diffusion", **settings)), 0)})
+
+
+def _wide_dtype(setting: str, name: Any) -> str:
+    if not isinstance(name, str) or name not in _WIDE_DTYPES:
+        raise Stays(f"A VRAM Config has nothing like its {setting}, {name!s:.40}.")
+    return _WIDE_DTYPES[name]
+
+
+def _weight_settings(node: OldNode, install: Install) -> dict[str, str]:
     dtype, settings = node.setting("weight_dtype", "default"), {}
     if fp8 := re.fullmatch(r"fp8_(e4m3fn|e5m2)(_fast)?", str(dtype)):
         # Stock ignores "fast" on a card without fp8 products. In a VRAM Config that would be a blocker.
         tiers = list(Tier)[: 4 if fp8[2] and install.multiplies_fp8 else 3]
         settings = {f"{tier.value}_dtype": f"float8_{fp8[1]}" for tier in tiers}
     elif dtype != "default":
-        raise Stays(f"A VRAM Config has nothing like its weight_dtype, {dtype!s:.40}.")
-    return Replacement({0: (_loader(_config("unet_name", "diffusion_models", "diffusion", **settings)), 0)})
+        settings = {f"{tier.value}_dtype": _wide_dtype("weight_dtype", dtype) for tier in Tier}
+    return settings
 
 
 def _text_device(node: OldNode) -> dict[str, str]:
@@ -173,25 +215,43 @@ def _checkpoint(node: OldNode, install: Install) -> Replacement:
     for index, (_, kind) in enumerate(install.shape(node.class_type).outputs):
         if index not in (node.used_outputs or {0}):
             continue
-        if kind not in _PARTS:
+        if kind == "CLIP_VISION":
+            outputs[index] = _auxiliary_loader("StagehandCLIPVisionLoader", "ckpt_name", "checkpoints"), 0
+        elif kind in _PARTS:
+            outputs[index] = (
+                _loader(_config("ckpt_name", "checkpoints", _PARTS[kind])),
+                list(_PARTS).index(kind),
+            )
+        else:
             raise Stays(f"Its {kind} output is in use, and a Stagehand Loader has none.")
-        outputs[index] = _loader(_config("ckpt_name", "checkpoints", _PARTS[kind])), list(_PARTS).index(kind)
     if not outputs or node.used_outputs - outputs.keys():
         raise Stays("A link comes from an output that it does not have. Connect it again.")
     return Replacement(outputs)
 
 
 _PARTS = {"MODEL": "diffusion", "CLIP": "text_encoder", "VAE": "vae"}  # in the order of the Loader's outputs
+_WIDE_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 _CLIP_NAMES = ("clip_name1", "clip_name2", "clip_name3", "clip_name4")
+_CLIP_FILES = {
+    "": ("clip_name",),
+    "Dual": _CLIP_NAMES[:2],
+    "Triple": _CLIP_NAMES[:3],
+    "Quadruple": _CLIP_NAMES,
+}
 _RULES: dict[str, Callable[[OldNode, Install], Replacement]] = {
     "CheckpointLoaderSimple": _checkpoint,
     "ImageOnlyCheckpointLoader": _checkpoint,
     "unCLIPCheckpointLoader": _checkpoint,
     "UNETLoader": _diffusion_model,
-    "CLIPLoader": partial(_text_encoders, ("clip_name",)),
-    "DualCLIPLoader": partial(_text_encoders, _CLIP_NAMES[:2]),
-    "TripleCLIPLoader": partial(_text_encoders, _CLIP_NAMES[:3]),
-    "QuadrupleCLIPLoader": partial(_text_encoders, _CLIP_NAMES),
+    "UnetLoaderGGUF": _gguf_diffusion_model,
+    "UnetLoaderGGUFAdvanced": _gguf_diffusion_model,
+    "DiffusionModelLoaderKJ": _kj_diffusion_model,
+    **{
+        f"{count}CLIPLoader{pack}": partial(_text_encoders, files)
+        for count, files in _CLIP_FILES.items()
+        for pack in ("", "GGUF")
+    },
+    **{stock.node: partial(_auxiliary, loader) for loader, stock in STOCK_LOADERS.items()},
     "LTXAVTextEncoderLoader": _ltx_text_encoder,
     "VAELoader": _vae,
     "LTXVAudioVAELoader": _ltx_audio_vae,
@@ -206,8 +266,12 @@ _RULES: dict[str, Callable[[OldNode, Install], Replacement]] = {
     "VAEDecodeAudio": partial(_staged, "StagehandVAEDecodeAudio"),
 }
 _NO_RULE = {
-    r"(?i)(checkpoint|unet|clip|vae|diffusers|diffusion ?model) ?loader": (
-        "No rule says what its settings mean. To stage its model, replace it with a ModelConfig and a Loader."
+    r"(?i)(checkpoint|unet|clip|vae|diffusers|diffusion ?model|gguf|controlnet) ?loader": (
+        "No rule says what its settings mean. To stage its model, replace it with a ModelConfig and a "
+        "loader, or give its MODEL to a Stagehand Manage node."
+    ),
+    r"^(LoadDA3Model|OpticalFlowLoader|SAM3DBody_Loader|GLIGENLoader|PhotoMakerLoader)$": (
+        "Stagehand has no loader for this kind of model, so ComfyUI manages it."
     ),
     r"^(SamplerCustom|VAE(De|En)code.+|CLIPTextEncode.+)$": (
         "It has no staged form, and works with Stagehand's models as it is."

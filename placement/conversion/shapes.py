@@ -38,6 +38,8 @@ class Shape:
 class Install:
     shape_of: Callable[[str], Shape | None]  # None for a class that it lacks
     multiplies_fp8: bool  # on its main device
+    # Why a file of that name and folder cannot be staged, where its loader should then stay.
+    fault_of: Callable[[str, str], str | None] = lambda name, folder: None
 
     def shape(self, class_type: str) -> Shape:
         shape = self.shape_of(class_type)

@@ -19,7 +19,8 @@ import torch
 from ..caches import CacheId, Caches
 from ..errors import StagehandError
 from ..units import MIB
-from . import gguf_header, pickle_header, safetensors_header
+from . import gguf_header, gguf_names, pickle_header, safetensors_header
+from .foreign_formats import refuse_a_foreign_format
 from .header import BadHeader, Header, TensorEntry
 from .members import TINY_VAES, Member, members_of, tiny_vae_name
 from .reading import RangeReader
@@ -120,7 +121,7 @@ class WeightFile:
     def _layout_digest(self) -> bytes:
         metadata = (self.header.metadata or {}).items()
         settings = sorted(each for each in metadata if not each[0].startswith(_REMARKS))
-        digest = hashlib.sha256(repr(settings).encode())
+        digest = hashlib.sha256(repr((settings, self.header.architecture)).encode())
         for name, entry in self.header.entries.items():
             digest.update(repr((name, entry.dtype, entry.shape, entry.packing, entry.strides)).encode())
             if entry.value is not None:
@@ -167,8 +168,8 @@ class WeightFile:
             )
         entries: dict[str, TensorEntry] = {}
         metadata: dict[str, str] = {}
-        for member in members:
-            header = self._header_of(member)
+        headers = [self._header_of(member) for member in members]
+        for member, header in zip(members, headers, strict=True):
             metadata |= header.metadata or {}
             for name, entry in header.entries.items():
                 if (first := self._members.setdefault(member.prefix + name, member)) is not member:
@@ -184,8 +185,16 @@ class WeightFile:
             entries |= zip(("vae_scale", "vae_shift"), values, strict=True)
         if tiny == "taef2":
             metadata["tae_latent_channels"] = 128  # type: ignore[assignment]
-        # Sorted, as the safetensors package lists them: some of ComfyUI's loaders depend on the order.
-        return Header(dict(sorted(entries.items())), metadata or None)
+        with self._explained(self.name):
+            if (fields := headers[0].gguf_fields) is not None:  # only the first part has them all
+                renamed = gguf_names.renamed(entries, fields)
+                entries = {name: entry for name, (_, entry) in renamed.items()}
+                self._members = {
+                    name: self._members.get(old, members[0]) for name, (old, _) in renamed.items()
+                }
+            # Sorted, as the safetensors package lists them: some of ComfyUI's loaders depend on the order.
+            refuse_a_foreign_format(joined := Header(dict(sorted(entries.items())), metadata or None, fields))
+        return joined
 
     def _header_of(self, member: Member) -> Header:
         read = _READERS.get(os.path.splitext(member.path)[1].lower())
@@ -212,9 +221,13 @@ class WeightFile:
     def _opened(self, member: Member, buffering: int) -> Iterator[BinaryIO]:
         as_part = f"{os.path.basename(member.path)}, a part of {self.name},"
         name = self.name if member.path == self.path else as_part
+        with self._explained(name), open(member.path, "rb", buffering=buffering) as stream:
+            yield stream
+
+    @contextmanager
+    def _explained(self, name: str) -> Iterator[None]:
         try:
-            with open(member.path, "rb", buffering=buffering) as stream:
-                yield stream
+            yield
         except BadHeader as fault:
             raise StagehandError(f"{name} cannot be read: {fault}. {fault.way_out}.", "bad_file") from None
         except OSError as error:

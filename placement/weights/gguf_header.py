@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import torch
 
 from ..units import size_text
-from . import gguf_names
+from .gguf_tokenizers import tokenizers_of
 from .header import (
     MAX_HEADER_BYTES,
     BadHeader,
@@ -74,7 +74,11 @@ def read_header(stream: BinaryIO, file_bytes: int) -> Header:
     if entries or "split.count" not in fields:  # the first part of a split model may have keys alone
         check_spans(entries.values(), file_bytes)
     metadata = {key: value for key, value in fields.items() if isinstance(value, str) and "." not in key}
-    return Header(gguf_names.for_comfyui(entries, fields), metadata or None)
+    for name, tokenizer in tokenizers_of(fields).items():
+        entries[name] = TensorEntry.of(torch.frombuffer(bytearray(tokenizer), dtype=torch.uint8))
+    return Header(
+        entries, metadata or None, {key: each for key, each in fields.items() if type(each) is not tuple}
+    )
 
 
 def _entry(name: str, stored: tuple[int, ...], shape: Any, code: int, offset: int) -> TensorEntry:

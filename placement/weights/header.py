@@ -1,9 +1,10 @@
 """The table of a model file's tensors, whatever its format."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import torch
 
@@ -37,10 +38,14 @@ class TensorEntry:
     packing: Packing | None = None
     strides: tuple[int, ...] | None = None  # unless it is contiguous
     value: torch.Tensor | None = None  # of an entry that is made from the header, such as a tokenizer
+    # Where a GGUF file does not have it as the model does:
+    interleaved_heads: int = 0  # the rows of each head's two halves take turns
+    added_rows: int = 0  # of zeros, after those that are stored
+    is_absent: bool = False  # only its name and shape matter
 
     @property
     def size_bytes(self) -> int:
-        count, packing = math.prod(self.shape), self.packing
+        count, packing = 0 if self.is_absent else math.prod(self.shape), self.packing
         return count // packing.block_values * packing.block_bytes if packing else count * self.dtype.itemsize
 
     @property
@@ -60,6 +65,15 @@ class TensorEntry:
 class Header:
     entries: dict[str, TensorEntry]
     metadata: dict[str, str] | None = None
+    gguf_fields: Mapping[str, Any] | None = None  # but for arrays
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.gguf_fields is not None
+
+    @property
+    def architecture(self) -> str:
+        return str((self.gguf_fields or {}).get("general.architecture", ""))
 
 
 def check_spans(entries: Collection[TensorEntry], file_bytes: int) -> None:

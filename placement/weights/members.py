@@ -1,12 +1,14 @@
-"""Models that lie in several files: shards, and a tiny VAE's two halves."""
+"""Models that lie in several files: shards, a tiny VAE's two halves, and a vision tower."""
 
 import glob
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 _SHARD = re.compile(r"(.*)-([0-9]{3,6})-of-([0-9]{3,6})((?:\.\w+)+)", re.DOTALL)
 _TINY_DECODER = re.compile(r"(tae[a-z0-9]+)_decoder\.\w+")
+_PRECISION = re.compile(r"([-_.](ud|i1))?[-_.](i?q\d\w*|b?f16|fp16|f32)$")
 MAX_SHARDS = 1000
 
 # The scale and shift of latents, which are in neither half.
@@ -48,4 +50,18 @@ def members_of(path: str) -> list[Member]:
             glob.glob(f"{glob.escape(stem)}.*"), key=lambda each: (each != alike, each), default=alike
         )
         return [Member(path, "taesd_decoder."), Member(encoder, "taesd_encoder.")]
-    return [Member(each) for each in shard_names(path)]
+    return [Member(each) for first in (path, *_tower_of(path)) for each in shard_names(first)]
+
+
+def _tower_of(path: str) -> list[str]:
+    """The mmproj file that is named after this GGUF file. Of several precisions, the largest."""
+    name = os.path.basename(path).lower()
+    if not name.endswith(".gguf") or "mmproj" in name:
+        return []
+    found = _SHARD.fullmatch(name)
+    stem = _PRECISION.sub("", found[1] if found else name.removesuffix(".gguf"))
+    with suppress(OSError), os.scandir(os.path.dirname(path)) as listing:
+        files = (each for each in listing if each.name.lower().endswith(".gguf"))
+        towers = [each for each in files if "mmproj" in each.name.lower() and stem in each.name.lower()]
+        return [max(towers, key=lambda each: (each.stat().st_size, each.name)).path] if towers else []
+    return []

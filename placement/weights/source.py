@@ -11,7 +11,7 @@ import numpy
 import torch
 
 from .file import WeightFile
-from .header import Packing
+from .header import Packing, TensorEntry
 from .unpacking import unpack
 
 _CAST_CHUNK_ELEMENTS = 1 << 20
@@ -144,11 +144,40 @@ class Derived(Source):
         return Held(self.read().contiguous())
 
 
+class _Rows(Source):
+    """A matrix whose rows are stored otherwise than the model has them. It may be of packed bytes."""
+
+    def __init__(self, stored: Stored, entry: TensorEntry) -> None:
+        self._stored, self._count, rows = stored, math.prod(stored.shape), entry.shape[0]
+        self._row, self._heads = self._count // rows, entry.interleaved_heads
+        shape = (stored.shape[0] // rows * (rows + entry.added_rows), *stored.shape[1:])
+        super().__init__(shape, stored.dtype, stored.file)
+        self.stored_names = stored.stored_names
+
+    def read_into(self, out: torch.Tensor, start: int) -> None:
+        if not self._heads:
+            count = max(0, self._count - start)
+            self._stored.read_into(out[:count], start)
+            out[count:].zero_()
+            return
+        head = self._count // self._heads
+        first, skipped = divmod(start, head)
+        heads = torch.empty(math.ceil((skipped + len(out)) / head) * head, dtype=self.dtype, device="cpu")
+        self._stored.read_into(heads, first * head)
+        halves = heads.view(-1, head // self._row // 2, 2, self._row).transpose(1, 2)
+        out.copy_(halves.reshape(-1)[skipped : skipped + len(out)])
+
+
 def source_of(file: WeightFile, name: str) -> Source:
     entry = file.header.entries[name]
-    whole = Stored(file, name, entry.shape, entry.dtype)
+    if entry.is_absent:
+        return Zeros(entry.shape, entry.dtype)
+    shape, dtype = ((entry.size_bytes,), torch.uint8) if entry.packing else (entry.shape, entry.dtype)
+    stored = Stored(file, name, shape, dtype)
+    whole = _Rows(stored, entry) if entry.interleaved_heads or entry.added_rows else stored
     if entry.packing:
-        return Unpacked(Stored(file, name, (entry.size_bytes,), torch.uint8), entry.packing, entry.shape)
+        rows = (entry.shape[0] + entry.added_rows,) if entry.shape else ()
+        return Unpacked(whole, entry.packing, (*rows, *entry.shape[1:]))
     if entry.offset is None:
         return Derived(whole, lambda: file.loaded(name).detach().contiguous(), [whole])
     if (strides := entry.strides) is None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .architectures import Shapes, eager_operations, shapes_of
+from .comfyui import import_from_pack
 from .families import FAMILIES
 
 LTX_UPSAMPLER = {"in_channels": 128, "mid_channels": 32, "num_blocks_per_stage": 1, "dims": 3}
@@ -78,6 +79,23 @@ def wav2vec2() -> Shapes:
     sizes = {"embed_dim": 768, "num_heads": 12, "num_layers": 12}
     unset = dict.fromkeys(("conv_norm", "conv_bias", "do_normalize", "do_stable_layer_norm"), False)
     return shapes_of(lambda: Wav2Vec2Model(**sizes, **unset, operations=eager_operations()))
+
+
+def birefnet() -> Shapes:
+    import comfy.bg_removal_model as stock
+
+    config = json.loads((Path(stock.__file__).parent / "background_removal" / "birefnet.json").read_bytes())
+    model = stock.BG_REMOVAL_MODELS["birefnet"]
+    with import_from_pack("placement.weights.deferring").deferring():  # it reads values as it is built
+        built = model(config, torch.float32, "cpu", eager_operations())
+        return {name: tuple(each.shape) for name, each in built.state_dict().items()}
+
+
+def moge() -> Shapes:
+    from comfy.ldm.moge.model import MoGeModelV1
+
+    sizes = {"hidden_size": 64, "num_attention_heads": 1, "num_hidden_layers": 4, "layer_norm_eps": 1e-6}
+    return shapes_of(lambda: MoGeModelV1({**sizes, "use_swiglu_ffn": False}, operations=eager_operations()))
 
 
 def uso_projector() -> Shapes:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .architectures import Shapes, eager_operations
+from .comfyui import import_from_pack
 
 
 @dataclass(frozen=True)
@@ -126,11 +127,15 @@ def shapes_of(family: Family) -> Shapes:
     import comfy.model_detection
     import comfy.supported_models
 
-    seeds = {name: torch.empty(shape, device="meta") for name, shape in family.seeds.items()}
+    deferring = import_from_pack(
+        "placement.weights.deferring"
+    ).deferring  # some read values as they are built
+    with deferring():
+        seeds = {name: torch.empty(shape) for name, shape in family.seeds.items()}
     config = family.config or comfy.model_detection.detect_unet_config(seeds, "")
     model_config = getattr(comfy.supported_models, family.model_class)(dict(config))
     model_config.set_inference_dtype(torch.float32, None)
     model_config.custom_operations = eager_operations()
-    with torch.device("meta"):
-        model = model_config.get_model(seeds, "", device=torch.device("meta")).diffusion_model
-    return {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    with deferring():
+        model = model_config.get_model(seeds, "", device=torch.device("cpu")).diffusion_model
+        return {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}

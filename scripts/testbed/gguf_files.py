@@ -73,14 +73,18 @@ def write_gguf(
 
 
 def write_sparse_gguf(
-    path: Path, architecture: str, shapes: Shapes, describe: Callable[[gguf.GGUFWriter], object] = id
+    path: Path,
+    architecture: str,
+    shapes: Shapes,
+    describe: Callable[[gguf.GGUFWriter], object] = id,
+    matrices: str = "Q8_0",
 ) -> None:
-    """Matrices of zeros in Q8_0 that take no disk space, for planning."""
+    """Matrices of zeros that take no disk space, for planning."""
     path.parent.mkdir(parents=True, exist_ok=True)
     writer = gguf.GGUFWriter(path, architecture)
     describe(writer)
     for name, shape in shapes.items():
-        kind = _type("Q8_0" if len(shape) == 2 and shape[1] % 32 == 0 else "F32")
+        kind = _type(matrices if len(shape) == 2 and shape[1] % 32 == 0 else "F32")
         size_bytes = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
         writer.add_tensor_info(name, shape, np.dtype(np.float32), size_bytes, kind)
     total = sum(writer.ggml_pad(each.nbytes, 32) for each in writer.tensors[0].values())

@@ -1,10 +1,13 @@
 """ComfyUI's official workflows, from their installed package."""
 
 import json
+import re
 from functools import cache
 from importlib.resources import files
 from typing import Any
 
+# Of a model, unlike those of LoRAs and saved conditioning.
+STOCK_LOADER = re.compile(r"(?!Stagehand|Lora|Conditioning)(.*Loader(Simple)?|Load.*Model)")
 DIFFUSION_LOADERS = {"UNETLoader", "CheckpointLoaderSimple", "ImageOnlyCheckpointLoader"}
 
 

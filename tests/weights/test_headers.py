@@ -182,9 +182,9 @@ def test_a_bad_gguf_entry(samples, damage, cause):
 
 
 def test_a_gguf_language_model_of_another_kind_is_named(tmp_path):
-    data = gguf_bytes(tmp_path / "a.gguf", "gemma3", name="blk.0.attn_q.weight")
-    with pytest.raises(BadHeader, match="a gemma3 language model"):
-        gguf_header.read_header(io.BytesIO(data), len(data))
+    gguf_bytes(tmp_path / "a.gguf", "phi3", name="blk.0.attn_q.weight")
+    with pytest.raises(RuntimeError, match="a phi3 language model"):
+        WeightFile(str(tmp_path / "a.gguf"), "a.gguf")
 
 
 def test_a_header_past_the_limit_is_not_read():

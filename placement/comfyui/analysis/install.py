@@ -4,6 +4,7 @@ from functools import cache
 
 import nodes
 
+from ...conversion.absent_loaders import absent_shape
 from ...conversion.shapes import Install, Shape
 from ...devices.machine import CPU
 from ...planning.resolved_policy import ResolvedPolicy
@@ -15,7 +16,7 @@ def this_install() -> Install:
     @cache  # a loader lists its folder each time
     def shape_of(class_type: str) -> Shape | None:
         node_class = nodes.NODE_CLASS_MAPPINGS.get(class_type)
-        return node_class and Shape.of(node_class)
+        return Shape.of(node_class) if node_class else absent_shape(class_type, shape_of)
 
     machine = survey()
     environment = Environment(ResolvedPolicy.of(machine), is_live=True)

@@ -7,10 +7,12 @@ from typing import Any
 import folder_paths
 import torch
 
-from ...config import DTYPES, Limit, ModelConfig, Role, Tier, TierConfig, VramConfig, dtype_name
+from ...config import DTYPES, Limit, ModelConfig, Part, Role, Tier, TierConfig, VramConfig, dtype_name
 from ...errors import StagehandError
 from ...planning.footprints import ComponentFootprint
+from ...planning.rounding import FP8_DTYPES
 from ...units import size_text
+from ...weights.lent import LENT_PATH
 from ..build.assembly import Outputs, assemble
 from ..build.auxiliary_builders import LeftToComfyUI
 from ..build.components import whole
@@ -19,9 +21,10 @@ from ..build.execution_device import names_of
 from ..build.kind import ModelKind
 from ..build.missing import Missing
 from ..build.recipes import Built, Recipe
+from ..build.taking_over import for_lent_weights
 from ..build.twins import Twin
 from ..models.kinds import AUXILIARY_KINDS, KIND_OF_SOCKET, KINDS
-from ..models.loading import LOADER
+from ..models.loading import LOADER, MANAGED_ALREADY
 from ..session.state import SESSION
 from .prompt import Node
 from .sizes import component_footprint, header_of, inspected, layer_extents
@@ -31,6 +34,7 @@ from .workload_builder import WorkloadBuilder
 _MODEL_FOLDERS = {
     "ckpt_name": "checkpoints",
     "unet_name": "diffusion_models",
+    "model_name": "diffusion_models",
     "clip_name": "text_encoders",
     "vae_name": "vae",
 }
@@ -57,6 +61,28 @@ def stagehand_loader(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any
     builder.loaders[node.id] = Loaded(configs, tuple(file.build_key for file in files), [], {})
     made = outputs.values()
     return [each if isinstance(each, Missing) else _managed(builder, node, each[0]) for each in made]
+
+
+def manage(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
+    """Plans a Loader of the other loader's file, beside that loader's copy in RAM."""
+    model, settings = inputs["model"], inputs.get("vram_config") or VramConfig()
+    if not isinstance(model, Model):
+        return None
+    if model.footprint.managed:
+        if "vram_config" in inputs:
+            raise StagehandError(MANAGED_ALREADY, "conflict")
+        return [model]
+    lent = model.twin.recipe.files[0].config
+    if (fp8 := lent.vram_config.offload.dtype) in FP8_DTYPES:
+        settings = replace(settings, offload=replace(settings.offload, dtype=fp8))
+    config = replace(lent, vram_config=for_lent_weights(settings), part=Part.DIFFUSION)
+    output = _assemble(builder, builder.environment, node, (config,), "auto")[KIND_OF_SOCKET["MODEL"]]
+    assert isinstance(output, tuple)
+    (file,) = output[0].files
+    builder.loaders[node.id] = Loaded((config,), (file.build_key, str(file.device)), [], {})
+    own = _managed(builder, node, output[0])
+    builder.paths[own.footprint.id], builder.extents[own.footprint.id] = {LENT_PATH}, {}
+    return [replace(model, footprint=own.footprint, twin=own.twin)]
 
 
 def _managed(builder: WorkloadBuilder, node: Node, recipe: Recipe) -> Model:

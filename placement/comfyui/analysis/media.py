@@ -1,6 +1,8 @@
-"""Pictures and videos from files, and the models that enlarge them."""
+"""Pictures, videos and sound from files, and the models that enlarge them."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +22,7 @@ from .values import UNKNOWN, Model
 from .workload_builder import WorkloadBuilder
 
 _ORIENTATION, _TURNED = 0x0112, (5, 6, 7, 8)
+_MICROSECONDS = 1_000_000
 _UPSCALE_TILE, _UPSCALE_OVERLAP = 512, 32
 
 
@@ -40,22 +43,53 @@ def load_image(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> 
 
 
 def load_video(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
-    import av
-
     if (path := _input_path(builder, node, inputs["file"])) is None:
         return None
-    # As an open file, so that a playlist cannot lead to other files or hosts.
-    with open(path, "rb") as file, av.open(file, options={"protocol_whitelist": "none"}) as container:
+    with _opened(path) as container:
         stream = container.streams.video[0]
         rate = float(stream.average_rate or 0)
-        frames = stream.frames or round(rate * (getattr(container, "duration", 0) or 0) / av.time_base)
-        return [Record(shape=(frames, stream.height, stream.width, 3), rate=rate)] if frames else None
+        frames = stream.frames or round(rate * _seconds(container))
+        sound = _sound_of(container) if container.streams.audio else None
+        return (
+            [Record(shape=(frames, stream.height, stream.width, 3), rate=rate, sound=sound)]
+            if frames
+            else None
+        )
+
+
+def load_audio(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
+    if (path := _input_path(builder, node, inputs["audio"])) is None:
+        return None
+    with _opened(path) as container:
+        shape, rate = _sound_of(container)
+    return [{"waveform": builder.picture(node, shape), "sample_rate": rate}] if shape[-1] else None
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[Any]:
+    """As an open file, so that a playlist cannot lead to other files or hosts."""
+    import av
+
+    with open(path, "rb") as file, av.open(file, options={"protocol_whitelist": "none"}) as container:
+        yield container
+
+
+def _sound_of(container: Any) -> tuple[tuple[int, int, int], int]:
+    """The shape of its waveform, and its sample rate."""
+    stream = container.streams.audio[0]
+    return (1, stream.channels, round(_seconds(container) * stream.rate)), stream.rate
+
+
+def _seconds(container: Any) -> float:
+    return (container.duration or 0) / _MICROSECONDS
 
 
 def video_components(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
     if not isinstance(video := inputs["video"], Record):
         return None
     known = {"IMAGE": builder.picture(node, video["shape"]), "FLOAT": video["rate"]}
+    if sound := video["sound"]:
+        known["AUDIO"] = {"waveform": builder.picture(node, sound[0]), "sample_rate": sound[1]}
     return [known.get(kind, UNKNOWN) for kind in node.outputs]
 
 

@@ -11,7 +11,16 @@ from ...errors import Finding, StagehandError
 from ...planning.footprints import ReleaseStep
 from ..build.missing import Missing
 from ..models.kinds import KIND_OF_SOCKET, LOADER_NODES
-from . import loaders, media, other_packs, samplers, step_counts, stock_sizes, weightless_nodes
+from . import (
+    generated_text,
+    loaders,
+    media,
+    other_packs,
+    samplers,
+    step_counts,
+    stock_sizes,
+    weightless_nodes,
+)
 from .prompt import Node, upstream_paths
 from .stand_ins import NotFollowed
 from .unfollowed import add_unknown_stages, outputs_of_unfollowed
@@ -90,13 +99,15 @@ _APPLYING_PATCHES = (
 _BY_NAME: dict[str, Rule] = {
     **{f"Stagehand{name}": _settings for name in _SETTINGS},
     **dict.fromkeys(LOADER_NODES, loaders.stagehand_loader),
+    "StagehandManage": loaders.manage,
     "StagehandTextEncode": weightless_nodes.text_encode,
     "StagehandRelease": _release,
     **dict.fromkeys(("SelectModelDevice", "SelectCLIPDevice", "SelectVAEDevice"), _select_device),
-    "FluxKontextImageScale": weightless_nodes.kontext_scale,
+    **dict.fromkeys(("TextGenerate", "TextGenerateLTX2Prompt"), generated_text.generate),
     **dict.fromkeys(("LoraLoader", "LoraLoaderModelOnly"), loaders.lora_loader),
     **dict.fromkeys(("LoadImage", "LoadImageMask", "LoadImageOutput"), media.load_image),
     "LoadVideo": media.load_video,
+    "LoadAudio": media.load_audio,
     "GetVideoComponents": media.video_components,
     "ImageUpscaleWithModel": media.upscale,
     **dict.fromkeys(_APPLYING_PATCHES, samplers.apply_patch),

@@ -9,6 +9,7 @@ import nodes
 
 from ...errors import Finding, StagehandError
 from ...graph_format import check_api_graph, is_link
+from ...weights.lent import LENT_PATH
 from .. import compat
 from ..session.state import SESSION
 
@@ -184,6 +185,8 @@ def upstream_paths(get_node: Callable[[str], Any], node_id: str) -> set[str] | N
             if is_link(name := node["inputs"]["file"]):
                 return None
             paths.update(SESSION.folders.matches(name).values())
+        elif node["class_type"] == "StagehandManage":
+            paths.add(LENT_PATH)
         sources = {value[0] for value in node["inputs"].values() if is_link(value)} - seen
         seen |= sources
         waiting += sources

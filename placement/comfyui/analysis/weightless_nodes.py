@@ -4,12 +4,13 @@ import math
 import re
 from typing import Any
 
+import comfy.utils
 import torch
 
 from ...errors import StagehandError
 from ..compat import call_stock
 from ..models.vae_inputs import follow_tiling, pass_device, title_of
-from ..redirecting import without_loading
+from ..redirecting import NOT_LOADING, redirected
 from .prompt import Node, NodeLink
 from .stand_ins import ClipStandIn, NotFollowed, StandaloneStandIn, VaeStandIn
 from .values import UNKNOWN, AuxiliaryModel, Model, unknown_conditioning
@@ -19,7 +20,7 @@ from .workload_builder import WorkloadBuilder
 _WEIGHTLESS = re.compile(
     r"""
     Empty.*(Latent.*|Image|Audio) | .*EmptyLatent.*
-    | (?!.*Track).*(Image|Img|Control|Inpaint|Frame|Vace|Subject|Animate)ToVideo(Latent|Inplace)?
+    | (?!.*Track).*(Image|Img|Control|Inpaint|Frame|Vace|Subject|Animate|Reference)ToVideo(Latent|Inplace)?
     | Primitive.* | Comfy(MathExpression|NumberConvert|(Not|And|Or)Node) | ResolutionSelector | CustomCombo
     | SeedNode | GetImageSize | String(Concatenate|Substring|Length|Trim|Contains|Compare)
     | Latent(Upscale(By)?|FromBatch|Batch|Composite(Masked)?|Blend|Rotate|Flip|Crop|Concat|Cut(ToBatch)?)
@@ -35,6 +36,8 @@ _WEIGHTLESS = re.compile(
     | ReferenceLatent | (InpaintModel|InstructPixToPix)Conditioning
     | VAE(De|En)code(Tiled|Audio|ForInpaint)?
     | CLIPVisionEncode | StyleModelApply | unCLIPConditioning | AudioEncoderEncode | RemoveBackground
+    | FluxKontextImageScale | MiniMaxH3AddGuide | LTXVAudioVAEEncode | VAEEncodeAudio | TrimAudioDuration
+    | (SVD_img2vid|StableZero123|SV3D)_Conditioning | VOIDInpaintConditioning | Hunyuan3Dv2Conditioning.*
     | LTXVLatentUpsampler | HunyuanVideo15LatentUpscaleWithModel
     """,
     re.VERBOSE,
@@ -60,9 +63,8 @@ def run_weightless(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any])
     stock_node = _STAGED.get(node.class_type)
     if stock_node and "Audio" not in stock_node:
         stock_node = _follow_pass_inputs(builder, node, stock_node, given)
-    through = without_loading if any(isinstance(each, StandaloneStandIn) for each in given.values()) else None
     with builder.weightless(node):
-        results = list(call_stock(stock_node, **given) if stock_node else node.run(given, through))
+        results = list(call_stock(stock_node, **given) if stock_node else node.run(given, in_weightless_form))
     if not complete:
         if isinstance(inputs.get("vae"), Model):
             builder.add_unknown_stage(node, "vae_encode", inputs["vae"], "the size of a picture is not known")
@@ -80,14 +82,13 @@ def text_encode(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) ->
     return [*results, UNKNOWN][:2]
 
 
-def kontext_scale(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
-    """Gives the size that the stock node would, which resizes with another library."""
-    if not isinstance(image := inputs["image"], torch.Tensor):
-        return None
-    constants = node.cls.execute.__func__.__globals__
-    sizes = next(value for name, value in constants.items() if name.endswith("KONTEXT_RESOLUTIONS"))
-    width, height = min(sizes, key=lambda size: abs(image.shape[2] / image.shape[1] - size[0] / size[1]))
-    return [builder.picture(node, (image.shape[0], height, width, image.shape[3]))]
+def in_weightless_form(function: Any) -> Any:
+    """A stock node's function that loads no model, and resizes without another library."""
+
+    def resize(samples: torch.Tensor, width: int, height: int, upscale_method: str, crop: str) -> Any:
+        return comfy.utils.common_upscale(samples, width, height, "nearest-exact", crop)
+
+    return redirected({**NOT_LOADING, "common_upscale": resize}, function)
 
 
 def weightless_inputs(

@@ -1,6 +1,8 @@
 """Turning a model that ComfyUI built around placeholders into layers of the residency engine."""
 
+import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import comfy.ops
@@ -16,10 +18,18 @@ from ...runtime.layer import Layer
 from ...runtime.slot import Slot
 from ...units import size_text
 from ...weights.placeholder import Placeholder
-from ...weights.source import Derived, Held, Source, Unpacked, cast, uncast
+from ...weights.source import Derived, Held, Source, Unpacked, Zeros, cast, uncast
 from ...weights.unpacking import is_fast
 from .. import compat
 from .settings import ConfiguredFile
+
+# Published files lack these, and no result depends on them.
+_OFTEN_ABSENT = re.compile(r"text_projection|logit_scale|lm_head|mask_token|masked_spec_embed")
+
+
+def plain_name(weight: str) -> str:
+    """As a file has it."""
+    return weight.removeprefix("diffusion_model.").rpartition(".transformer.")[2].lstrip(".")
 
 
 def own_tensors(module: torch.nn.Module) -> Iterator[tuple[dict[str, Any], str, torch.Tensor]]:
@@ -65,6 +75,7 @@ def adopt(
             weights = next(filter(None, origins), weights)
             adopter = adopters[weights]
             slots = [adopter.slot(module, table, attribute) for table, attribute, _ in deferred]
+            adopter.note_lacking(name, [slot for slot in slots if slot.table is module._parameters])
             layers.append(Layer(name, module, slots, adopter.file.tiers, _only_casts(module)))
     return layers, tuple(adopter.finish() for adopter in adopters.values())
 
@@ -93,6 +104,7 @@ class _Adopter:
         self._model_dtype = file.model_dtype or model_dtype
         self._used = False
         self._has_fp8 = False
+        self._lacking: list[str] = []
         self._slow: set[str] = set()
         self._rounded: set[tuple[torch.dtype, torch.dtype]] = set()
 
@@ -101,6 +113,12 @@ class _Adopter:
         packed = not isinstance(built, Placeholder) or getattr(module, "scale_weight", None) is not None
         held = [self._held(leaf, packed) for leaf in leaves(built)]
         return Slot(table, name, held, self.file.build_device)
+
+    def note_lacking(self, layer: str, slots: Sequence[Slot]) -> None:
+        names = (
+            f"{layer}.{each.name}" for each in slots if isinstance(uncast(each.weights[0].held)[0], Zeros)
+        )
+        self._lacking += [name for name in names if not _OFTEN_ABSENT.search(name)]
 
     def _held(self, leaf: torch.Tensor, packed: bool) -> Source:
         if not isinstance(leaf, Placeholder):
@@ -136,6 +154,10 @@ class _Adopter:
             cause = f"ComfyUI takes no weights from {file.title} for this model."
             way_out = "Check clip_type and part, and that the files belong together."
             raise StagehandError(f"{cause} {way_out}", "bad_file")
+        if lacking := self._lacking:
+            more = f" and {len(lacking) - 1} more" if lacking[1:] else ""
+            note = f"it lacks the weight {plain_name(lacking[0])}{more}, and zeros take the place"
+            file = replace(file, lacking=tuple(lacking)).noting(note, "missing_weight")
         for stored, rounded in sorted(self._rounded, key=str):
             note = f"{dtype_name(rounded)} rounds the file's {dtype_name(stored)} values"
             file = file.noting(note, "rounded")

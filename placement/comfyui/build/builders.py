@@ -31,8 +31,12 @@ def build_diffusion(recipe: Recipe, to_run: bool) -> Built:
     adjusted = file.for_model(supported, because)
     if adjusted != file:
         patcher = _diffusion_patcher(adjusted, to_run)
+    return computing_as_configured(patcher, adjusted)
 
-    model, wanted = patcher.model, adjusted.run_dtype
+
+def computing_as_configured(patcher: Any, file: ConfiguredFile) -> Built:
+    model, wanted = patcher.model, file.run_dtype
+    supported = model.model_config.supported_inference_dtypes
     if wanted is None or wanted in FP8_DTYPES:
         # Older loaders choose for the main device, whichever one computes.
         device = file.build_device
@@ -42,7 +46,7 @@ def build_diffusion(recipe: Recipe, to_run: bool) -> Built:
             wanted = torch.bfloat16
     if wanted is not None and wanted != compute_dtype_of(patcher):
         patcher.set_model_compute_dtype(wanted)
-    return Built(patcher, model, (adjusted,), model.get_dtype(), compute_dtype_of(patcher))
+    return Built(patcher, model, (file,), model.get_dtype(), compute_dtype_of(patcher))
 
 
 def compute_dtype_of(diffusion_patcher: Any) -> Any:
@@ -144,16 +148,19 @@ class _NoVisionTower(torch.nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
         cause = f"{self._title} has no vision tower, but it was given a picture."
-        raise StagehandError(f"{cause} Use its safetensors version.", "bad_file")
+        raise StagehandError(
+            f"{cause} Put its mmproj file beside it, with the model's name in the file's name.", "bad_file"
+        )
 
 
 def _drop_empty_vision_towers(model: torch.nn.Module, title: str) -> None:
-    """In GGUF, Qwen VL has its tower in another file. Zeros would take gigabytes and spoil the picture."""
+    """In GGUF a model has its tower in another file. Zeros would take gigabytes and spoil the picture."""
     for module in list(model.modules()):
-        if tower := module._modules.get("visual"):
+        for name in module._modules.keys() & {"visual", "vision_model", "multi_modal_projector"}:
+            tower = module.get_submodule(name)
             firsts = (leaves(each)[0] for each in tower.parameters())
             if not any(isinstance(each, Placeholder) and each.source.file for each in firsts):
-                module.visual = _NoVisionTower(title)
+                setattr(module, name, _NoVisionTower(title))
 
 
 def _vae(file: ConfiguredFile) -> Any:

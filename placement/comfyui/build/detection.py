@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import comfy.model_detection
@@ -14,7 +15,9 @@ from ...config import ModelConfig, Role
 from ...errors import StagehandError
 from ...weights.deferring import placeholders
 from ...weights.file import WeightFile, raising_read_faults
+from ...weights.gguf_names import FAMILIES
 from .. import compat
+from .dropped_axes import with_axes_restored
 from .folders import AUXILIARY_FOLDERS
 
 CLIP_TYPES = {each.name.lower(): each for each in comfy.sd.CLIPType}
@@ -57,7 +60,11 @@ def inspect_file(config: ModelConfig, caches: Caches, role: Role | None = None) 
     try:
         key = weights.layout, config.folder
         return ModelFile(
-            config, weights, *caches[_DETECTED].get_or_make(key, lambda: _detect(config, weights))
+            config,
+            weights,
+            *caches[_DETECTED].get_or_make(
+                key, lambda: with_axes_restored([weights], partial(_detect, config, weights))
+            ),
         )
     finally:
         weights.forget()  # for one small tensor, detection may have loaded all of a file that cannot stream
@@ -65,6 +72,14 @@ def inspect_file(config: ModelConfig, caches: Caches, role: Role | None = None) 
 
 @raising_read_faults()
 def _detect(config: ModelConfig, weights: WeightFile) -> _Detected:
+    if family := FAMILIES.get(weights.header.architecture):
+        if not (_text_encoder_kind(weights) or "").startswith(family.kinds):
+            raise StagehandError(
+                f"{config.title} is a {weights.header.architecture} language model, and this ComfyUI has no "
+                "text encoder of that kind and size. Update ComfyUI, or choose another file.",
+                "bad_file",
+            )
+        return _Detected(Role.TEXT_ENCODER)
     prefix = comfy.model_detection.unet_prefix_from_state_dict(placeholders(weights))
 
     def detect(prefix: str) -> Any:

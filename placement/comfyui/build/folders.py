@@ -9,20 +9,11 @@ import nodes
 
 from ...caches import CacheId, Caches
 from ...errors import StagehandError
+from ...stock_loaders import STOCK_LOADERS
 from ...weights.members import TINY_VAES, shard_names
 
 MAIN_FOLDERS = ("checkpoints", "diffusion_models", "text_encoders", "vae", "vae_approx")
-AUXILIARY_FOLDERS = (
-    "controlnet",
-    "model_patches",
-    "clip_vision",
-    "style_models",
-    "upscale_models",
-    "latent_upscale_models",
-    "audio_encoders",
-    "geometry_estimation",
-    "background_removal",
-)
+AUXILIARY_FOLDERS = tuple(each.folder for each in STOCK_LOADERS.values())
 FOLDERS = (*MAIN_FOLDERS, *AUXILIARY_FOLDERS)
 
 _GGUF_LISTS = CacheId[tuple[dict[str, float], list[str]]](16)  # when each folder changed, and the names

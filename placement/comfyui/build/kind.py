@@ -2,17 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ...config import Part, Role
-
-
-class StockLoader(NamedTuple):
-    node: str
-    input: str  # that names the file
-    folder: str
+from ...stock_loaders import StockLoader
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,6 +12,7 @@ from ...weights.deferring import deferring
 from ...weights.file import raising_read_faults
 from .adoption import adopt
 from .components import Component, components_of
+from .dropped_axes import with_axes_restored
 from .kind import ModelKind
 from .settings import ConfiguredFile
 
@@ -47,9 +48,10 @@ class Built:
 def build(recipe: Recipe, to_run: bool) -> Built | None:
     """Builds the model around placeholders. None if the file is a checkpoint without that kind."""
     with deferring():
-        built: Built | None = recipe.kind.build(recipe, to_run)
+        files = [file.weights for file in recipe.files]
+        built: Built | None = with_axes_restored(files, lambda: recipe.kind.build(recipe, to_run))
     if built is None:
         return None
     with torch.inference_mode():
-        layers, files = adopt(built.module, built.files, built.weight_dtype)
-    return replace(built, layers=layers, files=files)
+        layers, adopted = adopt(built.module, built.files, built.weight_dtype)
+    return replace(built, layers=layers, files=adopted)

@@ -37,6 +37,7 @@ class ConfiguredFile(ModelFile):
     native_dtypes: tuple[torch.dtype, ...] | None = None
     has_cudnn: bool | None = None
     expected_dtype: torch.dtype | None = None
+    lacking: tuple[str, ...] = ()  # the weights that the built model has and the file does not
 
     @property
     def device(self) -> torch.device:

@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 import torch
 
 from ...config import dtype_name
+from ...errors import StagehandError
 from ...measures import Peak
 from ...pacing import current_pace
 from ...planning.footprints import Estimate, Way, WorkingMemory
 from ...planning.visits import operations_of
 from ...tracing.tracer import Trace
 from ...units import TIB
+from ..build.adoption import plain_name
 from ..build.twins import Twin
 
 # No machine holds a pass whose input or output alone is this large, so it is not worth a trace.
@@ -43,8 +45,21 @@ class PassFootprint:
 def describe_pass(twin: Twin, device: torch.device, work: object) -> PassFootprint:
     """Estimates a pass of any kind of model. `work` is a `Sampling`, an `Encoding` or a `VaePass`."""
     footprint: PassFootprint = twin.recipe.kind.describe(twin, device, work)
+    _refuse_lacking_weights(twin, footprint)
     ways = Ways(lambda: _marked_if_late(footprint.ways))
     return replace(footprint, ways=ways, dtype=dtype_name(twin.built.compute_dtype))
+
+
+def _refuse_lacking_weights(twin: Twin, footprint: PassFootprint) -> None:
+    """Of a GGUF file, if the pass uses them. Published safetensors files lack some that do no harm."""
+    for built, file in zip(twin.built.files, twin.recipe.files, strict=True):
+        if built.lacking and file.weights.header.is_gguf and not twin.recipe.is_stock:
+            used = next(iter(footprint.ways)).layers
+            if name := next(
+                (each for each in built.lacking if each.rpartition(".")[0] in (used or ())), None
+            ):
+                cause = f"{file.title} lacks the weight {plain_name(name)}, which its model needs."
+                raise StagehandError(f"{cause} Download it again, or get another build.", "bad_file")
 
 
 def _marked_if_late(ways: Iterable[WorkingMemory]) -> Iterator[WorkingMemory]:

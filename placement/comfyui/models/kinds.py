@@ -5,11 +5,13 @@ from functools import partial
 
 import comfy.lora
 
-from ...config import COMPANION_ROLES, Part, Role
+from ...config import Part, Role
+from ...stock_loaders import STOCK_LOADERS
 from ..build.auxiliary_builders import build_auxiliary, build_clip_vision, build_controlnet
 from ..build.builders import build_diffusion, build_text_encoder, build_vae
 from ..build.detection import clip_type_for
-from ..build.kind import ModelKind, StockLoader
+from ..build.kind import ModelKind
+from ..build.taking_over import build_lent
 from ..estimate.model_calls import describe_call
 from ..estimate.sampling import describe_sampling
 from ..estimate.text import describe_encoding
@@ -56,79 +58,76 @@ KINDS = (
         follows_cpu_vae=True,
     ),
 )
+LENT_KIND = replace(KINDS[0], noun="managed model", build=build_lent, has_fp8=False)  # Stagehand Manage's
 
 
-def _auxiliary(role: Role, noun: str, socket: str, stage: tuple[str, str], *loader: str) -> ModelKind:
-    """`stage` is the kind and the title of a call of it."""
+def _standalone(role: Role, noun: str, socket: str, stage_kind: str, stage_title: str) -> ModelKind:
     return ModelKind(
         role,
         noun,
         socket,
         (),
         build=build_auxiliary,
-        describe=partial(describe_call, *stage),
+        describe=partial(describe_call, stage_kind, stage_title),
         wrap=wrap_standalone,
         has_fp8=False,
+        computes_in_float32=True,
         patcher_class=StandalonePatcher,
-        stock_loader=StockLoader(*loader),
         takes_compute_dtype=False,
-        computes_in_float32=role not in COMPANION_ROLES,
     )
 
 
-# Those with a loader node each, by that node's id.
-AUXILIARY_KINDS = {
+def _companion(role: Role, noun: str, socket: str) -> ModelKind:
+    kind = _standalone(role, noun, socket, "sample", f"Running the {noun}")
+    return replace(kind, wrap=wrap_model_patch, patcher_class=CompanionPatcher, computes_in_float32=False)
+
+
+_AUXILIARY_KINDS = {
     "StagehandControlNetLoader": replace(
-        _auxiliary(
-            Role.CONTROLNET, "ControlNet", "CONTROL_NET", ("sample", "Running a ControlNet"),
-            "ControlNetLoader", "control_net_name", "controlnet",
-        ),
-        build=build_controlnet, wrap=wrap_controlnet, patcher_class=CompanionPatcher,
-        has_fp8=True, takes_compute_dtype=True,
+        _companion(Role.CONTROLNET, "ControlNet", "CONTROL_NET"),
+        build=build_controlnet,
+        wrap=wrap_controlnet,
+        has_fp8=True,
+        takes_compute_dtype=True,
     ),
-    "StagehandModelPatchLoader": replace(
-        _auxiliary(
-            Role.MODEL_PATCH, "model patch", "MODEL_PATCH", ("sample", "Running a model patch"),
-            "ModelPatchLoader", "name", "model_patches",
-        ),
-        wrap=wrap_model_patch, patcher_class=CompanionPatcher,
-    ),
+    "StagehandModelPatchLoader": _companion(Role.MODEL_PATCH, "model patch", "MODEL_PATCH"),
     "StagehandCLIPVisionLoader": replace(
-        _auxiliary(
-            Role.CLIP_VISION, "CLIP vision model", "CLIP_VISION",
-            ("vision", "Encoding a picture with CLIP vision"),
-            "CLIPVisionLoader", "clip_name", "clip_vision",
+        _standalone(
+            Role.CLIP_VISION,
+            "CLIP vision model",
+            "CLIP_VISION",
+            "vision",
+            "Encoding a picture with CLIP vision",
         ),
         build=build_clip_vision,
     ),
     "StagehandStyleModelLoader": replace(
-        _auxiliary(
-            Role.STYLE_MODEL, "style model", "STYLE_MODEL", ("style", "Running the style model"),
-            "StyleModelLoader", "style_model_name", "style_models",
-        ),
+        _standalone(Role.STYLE_MODEL, "style model", "STYLE_MODEL", "style", "Running the style model"),
         stays_on_cpu=True,
     ),
-    "StagehandUpscaleModelLoader": _auxiliary(
-        Role.UPSCALER, "upscale model", "UPSCALE_MODEL", ("upscale", "Upscaling a tile"),
-        "UpscaleModelLoader", "model_name", "upscale_models",
+    "StagehandUpscaleModelLoader": _standalone(
+        Role.UPSCALER, "upscale model", "UPSCALE_MODEL", "upscale", "Upscaling a tile"
     ),
-    "StagehandLatentUpscaleModelLoader": _auxiliary(
-        Role.UPSCALER, "latent upscale model", "LATENT_UPSCALE_MODEL", ("upscale", "Upscaling a latent"),
-        "LatentUpscaleModelLoader", "model_name", "latent_upscale_models",
+    "StagehandLatentUpscaleModelLoader": _standalone(
+        Role.UPSCALER, "latent upscale model", "LATENT_UPSCALE_MODEL", "upscale", "Upscaling a latent"
     ),
-    "StagehandAudioEncoderLoader": _auxiliary(
-        Role.AUDIO_ENCODER, "audio encoder", "AUDIO_ENCODER", ("audio_encode", "Encoding sound"),
-        "AudioEncoderLoader", "audio_encoder_name", "audio_encoders",
+    "StagehandAudioEncoderLoader": _standalone(
+        Role.AUDIO_ENCODER, "audio encoder", "AUDIO_ENCODER", "audio_encode", "Encoding sound"
     ),
-    "StagehandMoGeModelLoader": _auxiliary(
-        Role.GEOMETRY, "MoGe model", "MOGE_MODEL", ("vision", "Estimating a picture's geometry"),
-        "LoadMoGeModel", "model_name", "geometry_estimation",
+    "StagehandMoGeModelLoader": _standalone(
+        Role.GEOMETRY, "MoGe model", "MOGE_MODEL", "vision", "Estimating a picture's geometry"
     ),
-    "StagehandBackgroundRemovalLoader": _auxiliary(
-        Role.BACKGROUND_REMOVAL, "background removal model", "BACKGROUND_REMOVAL",
-        ("vision", "Removing a background"),
-        "LoadBackgroundRemovalModel", "bg_removal_name", "background_removal",
+    "StagehandBackgroundRemovalLoader": _standalone(
+        Role.BACKGROUND_REMOVAL,
+        "background removal model",
+        "BACKGROUND_REMOVAL",
+        "vision",
+        "Removing a background",
     ),
-}  # fmt: skip
+}
+# Those with a loader node each, by that node's id.
+AUXILIARY_KINDS = {
+    name: replace(kind, stock_loader=STOCK_LOADERS[name]) for name, kind in _AUXILIARY_KINDS.items()
+}
 LOADER_NODES = ("StagehandLoader", *AUXILIARY_KINDS)
 KIND_OF_SOCKET = {kind.socket: kind for kind in (*KINDS, *AUXILIARY_KINDS.values())}

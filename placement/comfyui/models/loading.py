@@ -7,7 +7,7 @@ from typing import Any
 
 import comfy.controlnet
 
-from ...config import COMPANION_ROLES, Limit, ModelConfig
+from ...config import COMPANION_ROLES, Limit, ModelConfig, VramConfig
 from ...errors import StagehandError
 from ...planning.resolved_policy import ResolvedPolicy
 from ...policy import Policy
@@ -19,17 +19,22 @@ from ..build.execution_device import DeviceChoice
 from ..build.kind import ModelKind
 from ..build.missing import Missing
 from ..build.recipes import Built, Recipe, build
+from ..build.taking_over import lent_file
 from ..memory import survey
 from ..session.managed import ManagedResidency
 from ..session.queued import model_key
 from ..session.state import SESSION
 from .encoders import MultiEncoderPatcher
-from .kinds import KINDS
+from .kinds import KINDS, LENT_KIND
 from .patcher import StagedPatcher
 
 log = logging.getLogger(__name__)
 
 LOADER = "Stagehand Loader: "
+MANAGED_ALREADY = (
+    "Stagehand Manage: its model is managed already. Remove the node, and connect the VRAM Config to the "
+    "model's ModelConfig."
+)
 
 
 def load(
@@ -50,6 +55,17 @@ def load_auxiliary(
     except LeftToComfyUI as reason:
         log.warning("Stagehand: %s, so it is loaded as in stock.", reason)
         return comfy.controlnet.load_controlnet(configs[0].path)
+
+
+def take_over(node_id: str, model: Any, vram_config: VramConfig | None) -> Any:
+    if isinstance(model, StagedPatcher):
+        if vram_config:
+            raise StagehandError(MANAGED_ALREADY, "conflict")
+        return model
+    file, loan = lent_file(model, vram_config or VramConfig())
+    (patcher,) = _load(node_id, [LENT_KIND], [file.config], lambda: [file], "auto", Limit(), None)
+    assert patcher.model.stagehand_loan is loan
+    return patcher
 
 
 def _load(

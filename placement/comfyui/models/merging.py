@@ -47,7 +47,12 @@ def hook_merge(patcher: ModelPatcher, key: str, hooks: Any, patches: dict[str, A
         originals = {key: [(slot.unpatched(), None)]}
         copy = torch.nn.Parameter(weight.detach().clone(), requires_grad=False)  # ComfyUI writes into it
         with uncached_hooks(merger), _in_place_of(slot, copy):
-            merger.patch_hook_weight_to_device(hooks, patches, key, originals, None)
+            try:
+                merger.patch_hook_weight_to_device(hooks, patches, key, originals, None)
+            except AssertionError:  # newer quantised layers refuse a hook's merge, but take a LoRA's
+                merger.patches[key], merger.backup[key] = patches[key], None
+                with _arriving_on(slot.device) as device:
+                    merger.patch_weight_to_device(key, device_to=device)
             merged: torch.Tensor = slot.table[slot.name]
             return merged
 

@@ -18,6 +18,7 @@ from ...runtime.forms import leaves
 from ...runtime.slot import Merge, Patch, Slot
 from ...weights.placeholder import Placeholder
 from ..build.adoption import own_tensors, set_cast_flags
+from ..build.taking_over import PATCHER_STATE
 from ..session.activation import activate
 from ..session.managed import ManagedResidency
 from . import merging
@@ -53,7 +54,7 @@ class StagedPatcher(ModelPatcher):
     def replacing(cls, stock: ModelPatcher, residencies: tuple[ManagedResidency, ...]) -> StagedPatcher:
         stock.model.stagehand = _Attached(residencies)
         patcher = cls(stock.model, residencies[0].execution_device, stock.offload_device)
-        for name in ("is_clip", "hook_mode", "force_cast_weights", "object_patches", "model_options"):
+        for name in PATCHER_STATE:
             setattr(patcher, name, getattr(stock, name))
         return patcher
 

@@ -11,11 +11,13 @@ from huggingface_hub import hf_hub_download
 
 from comfyui_stagehand.placement.units import MIB
 from comfyui_stagehand.placement.weights.file import WeightFile
+from harness import Refused
 from jobs import DISK, PLACEMENTS, RAM, RESIDENT, STOCK, Job, add_loader, bytes_read, held_bytes, vram
 from plans import codes, described, plan, stage
 from testbed import architectures, gguf_files, models
 from testbed.gguf_files import dequantised, write_gguf
 from testbed.graphs import Graph
+from testbed.random_weights import Normal, write_safetensors
 
 Type = gguf.GGMLQuantizationType
 
@@ -190,3 +192,63 @@ def test_qwen_gets_every_weight_but_a_vision_towers(comfy, class_name, architect
         ]
         with pytest.raises(RuntimeError, match=re.escape("qwen.gguf has no vision tower")):
             towers[0](torch.zeros(1))
+
+
+def wan_with(comfy, change):
+    """The small Wan in Q8_0, as it is and with its shapes changed."""
+    shapes = architectures.wan(128, 256, 2)
+    for name, each in (("whole.gguf", shapes), ("changed.gguf", change(dict(shapes)))):
+        write_gguf(
+            comfy.scratch("diffusion_models", name),
+            "wan",
+            each,
+            "Q8_0",
+            is_packed=lambda name: "modulation" not in name,
+        )
+
+
+@pytest.mark.cpu_only
+def test_a_file_without_its_axes_of_size_one_gives_the_whole_files_result(comfy, monkeypatch):
+    # The same values, whatever a tensor's shape is.
+    monkeypatch.setattr(gguf_files, "usual_values", lambda name, shape: Normal(0.0, 0.05))
+    wan_with(comfy, lambda shapes: {name: tuple(n for n in each if n != 1) for name, each in shapes.items()})
+    expected = comfy.digest(*Job("wan", DISK, "whole.gguf").latent())
+    assert comfy.digest(*Job("wan", DISK, "changed.gguf").latent()) == expected
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("weight", ["blocks.1.ffn.2.weight", "time_embedding.0.bias", "blocks.1.modulation"])
+def test_a_file_that_lacks_a_weight_is_refused_at_the_queue_by_that_weights_name(comfy, weight):
+    wan_with(comfy, lambda shapes: {name: each for name, each in shapes.items() if name != weight})
+    with pytest.raises(Refused, match=re.escape(f"changed.gguf lacks the weight {weight}, which")):
+        comfy.run(*Job("wan", DISK, "changed.gguf").latent())
+
+
+@pytest.mark.cpu_only
+def test_a_safetensors_file_that_lacks_a_weight_runs_as_in_stock_with_a_warning(comfy):
+    shapes = architectures.wan(128, 256, 2)
+    del shapes["blocks.1.ffn.2.bias"]
+    write_safetensors(
+        comfy.scratch("diffusion_models", "a.safetensors"), models.in_dtype(shapes, torch.float16)
+    )
+    found = plan(*Job("wan", DISK, "a.safetensors").latent())
+    (warning,) = (each for each in found["warnings"] if each["code"] == "missing_weight")
+    assert found["valid"] and "lacks the weight blocks.1.ffn.2.bias" in warning["message"]
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("suffix", "name"), [(".weight.quant_state.bitsandbytes__nf4", "NF4"), (".wscales", "SVDQuant")]
+)
+def test_a_format_that_is_not_read_is_named_and_not_called_damaged(comfy, suffix, name):
+    shapes = {
+        **architectures.wan(128, 256, 2),
+        "blocks.0.ffn.2.weight": (16384, 1),
+        f"blocks.0.ffn.2{suffix}": (8,),
+    }
+    write_safetensors(
+        comfy.scratch("diffusion_models", "a.safetensors"), models.in_dtype(shapes, torch.float16)
+    )
+    with pytest.raises(Refused, match=f"its weights are in the {name}") as refusal:
+        comfy.run(*Job("wan", DISK, "a.safetensors").latent())
+    assert "damaged" not in refusal.value.message
