@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ..devices.machine import CPU
+from ..weights.placeholder import Placeholder
 
 aten = torch.ops.aten
 
@@ -47,7 +48,12 @@ class Shell(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return result_of(func, args, kwargs or {})
+        return NotImplemented if has_packed(types) else result_of(func, args, kwargs or {})
+
+
+def has_packed(types: Sequence[type]) -> bool:
+    """Such a tensor, as ComfyUI's quantised one, takes the operation and comes back with its parts."""
+    return any(each not in (torch.Tensor, torch.nn.Parameter, Shell, Placeholder) for each in types)
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:

@@ -19,11 +19,10 @@ from torch.utils._pytree import tree_map_only
 from ..devices.machine import CPU
 from ..measures import Peak
 from ..pacing import AwaitedLock, current_pace
-from ..weights.placeholder import Placeholder
 from . import kernels
 from .kernels import Kernels
 from .memo import Memo, Output, signature
-from .shell import META, Shell, result_of
+from .shell import META, Shell, has_packed, result_of
 
 aten = torch.ops.aten
 
@@ -31,7 +30,6 @@ aten = torch.ops.aten
 LOCK = AwaitedLock()
 
 _MAX_REAL_ELEMENTS = 1 << 14
-_PLAIN = (torch.Tensor, torch.nn.Parameter, Shell, Placeholder)
 _COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 _CONVOLUTION = aten.convolution.default
 
@@ -87,8 +85,8 @@ class Weightless(TorchDispatchMode):
         self._peak = self._peak.or_more(Peak(tensors, tensors + workspace_bytes))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(each not in _PLAIN for each in types):
-            return NotImplemented  # a quantised tensor, which comes back as operations on its parts
+        if has_packed(types):
+            return NotImplemented
         kwargs = dict(kwargs or {})
         if func is aten.cudnn_convolution.default:  # ComfyUI calls it by name on some cards
             x, weight, padding, stride, dilation, groups = args[:6]

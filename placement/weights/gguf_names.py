@@ -122,6 +122,7 @@ FAMILIES = {
     "qwen3vl": Family(_LLAMA, ("QWEN3VL",), _QWEN3_TOWER),
 }
 _GEMMA3_ROWS = range(262144, 262208)  # the converter cuts off the table's last rows, which no token has
+_GEMMA3_4B_WIDTH = 2560  # with a tower, ComfyUI builds a model that only writes text and cannot encode it
 _EMBEDDINGS = "model.embed_tokens.weight"
 
 
@@ -176,6 +177,9 @@ def _names_for(family: Family, entries: Entries) -> tuple[_Names, _Names | None]
             for stored, part in parts.items()
         }
         tower = replace(tower, rest={**tower.rest, **mergers})
+    table = entries.get("token_embd.weight")
+    if tower is _GEMMA_TOWER and table and table.shape[-1] == _GEMMA3_4B_WIDTH:
+        return names, None
     up = entries.get("v.blk.0.ffn_up.weight")
     if tower is _GEMMA_TOWER and up and up.shape[0] < up.shape[-1]:  # early converters swapped the two
         tower = replace(tower, in_block={**tower.in_block, "ffn_up": "mlp.fc2", "ffn_down": "mlp.fc1"})

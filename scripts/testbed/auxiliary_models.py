@@ -81,6 +81,14 @@ def wav2vec2() -> Shapes:
     return shapes_of(lambda: Wav2Vec2Model(**sizes, **unset, operations=eager_operations()))
 
 
+def whisper() -> Shapes:
+    from comfy.audio_encoders.whisper import WhisperLargeV3
+
+    with import_from_pack("placement.weights.deferring").deferring():  # it reads values as it is built
+        built = WhisperLargeV3(operations=eager_operations())
+        return {f"model.{name}": tuple(each.shape) for name, each in built.state_dict().items()}
+
+
 def birefnet() -> Shapes:
     import comfy.bg_removal_model as stock
 

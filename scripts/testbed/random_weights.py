@@ -38,7 +38,7 @@ Layout = Mapping[str, tuple[Sequence[int], torch.dtype]]
 def usual_values(name: str, shape: Sequence[int]) -> Normal:
     """Values that keep activations near unit size through any depth, so float16 does not overflow."""
     kind = name.rsplit(".", 1)[-1]
-    if kind == "gamma" or (kind in ("weight", "scale") and len(shape) == 1):
+    if kind in ("gamma", "running_var") or (kind in ("weight", "scale") and len(shape) == 1):
         return Normal(1.0, 0.1)
     if kind == "weight_g":
         return Normal(0.5, 0.05)

@@ -193,9 +193,10 @@ class ComfyServer:
 
         self._until(asked, timeout, "give the memory back")
 
-    def queue(self, prompt: Prompt) -> str:
+    def queue(self, prompt: Prompt, extra_data: Mapping[str, Any] | None = None) -> str:
         """Queues a graph and returns its prompt id. Raises `Refused` if it fails validation."""
-        return str(self.post("/prompt", {"prompt": prompt, "client_id": self._client_id})["prompt_id"])
+        request = {"prompt": prompt, "client_id": self._client_id, "extra_data": extra_data or {}}
+        return str(self.post("/prompt", request)["prompt_id"])
 
     def wait(self, prompt_id: str, timeout: float = RUN_SECONDS) -> Run:
         """Waits until the prompt has succeeded, failed or been cancelled."""

@@ -107,6 +107,7 @@ _VAES: dict[str, Shapes] = {
     "ace_step_v1_3": {"vocoder.backbone.channel_layers.0.0.bias": (1,)},
     "seedvr2|ema_vae": {"decoder.up_blocks.2.upsamplers.0.upscale_conv.weight": (1,)},
 }  # fmt: skip
+_BY_FAMILY = ("latent_upscale_models", "audio_encoders")
 _MAIN_ROLES = {"diffusion_models": "diffusion", "text_encoders": "text_encoder", "vae": "vae"}
 
 
@@ -127,6 +128,7 @@ def write_stand_ins(base: Path) -> None:
         "latent_upscale_models/any": auxiliary_models.hunyuan_upsampler(),
         "latent_upscale_models/ltx": auxiliary_models.ltx_upsampler(),
         "audio_encoders/any": auxiliary_models.wav2vec2(),
+        "audio_encoders/whisper": auxiliary_models.whisper(),
         "geometry_estimation/any": auxiliary_models.moge(),
         "background_removal/any": auxiliary_models.birefnet(),
     }
@@ -157,8 +159,8 @@ def use_stand_ins(prompt: dict[str, Any]) -> None:
         role = _MAIN_ROLES.get(config["folder"], config["part"].removeprefix("audio_"))
         if role == "all":
             folder = "clip_vision" if config["folder"] == "checkpoints" else config["folder"]
-            is_ltx = folder == "latent_upscale_models" and "ltx" in published
-            config |= {"file": "ltx.safetensors" if is_ltx else _ANY, "folder": folder}
+            family = re.search("ltx|whisper", published) if folder in _BY_FAMILY else None
+            config |= {"file": f"{family[0]}.safetensors" if family else _ANY, "folder": folder}
             continue
         table, stem, usual = choices.get(role, ((), "", "text"))
         own = (

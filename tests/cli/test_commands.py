@@ -53,6 +53,14 @@ def test_devices_gives_a_table_and_a_machine_file(stagehand, studio):
     assert "3090" in stagehand("devices", "--machine", described("24gb-and-12gb"))[1]
 
 
+def test_convert_runs_and_plans_a_stock_workflow_as_a_staged_one(stagehand):
+    prompt = saving(Job("sd15", STOCK), seed=41)
+    status, out, _ = stagehand("run", prompt, "--convert", "--json")
+    assert status == 0 and "sample" in [each["kind"] for each in json.loads(out)["stages"]]
+    plans = [json.loads(stagehand("analyze", prompt, "--json", *flag)[1]) for flag in (["--convert"], [])]
+    assert [each["placement_plan"]["summary"]["staged"] for each in plans] == [True, False]
+
+
 def test_every_form_of_a_workflow_gives_the_same_plan(stagehand, studio, monkeypatch):
     prompt = saving(Job("wan", DISK))
     status, out, err = stagehand("run", prompt)

@@ -4,12 +4,15 @@ import copy
 
 import nodes
 import pytest
+import safetensors.torch
 
 from comfyui_stagehand.placement.comfyui.analysis.install import this_install
 from comfyui_stagehand.placement.conversion import api_graph, editor_graph
 from comfyui_stagehand.placement.errors import StagehandError
+from comfyui_stagehand.placement.stock_loaders import STOCK_LOADERS
 from jobs import STOCK, Job
-from testbed import models
+from plans import plan
+from testbed import architectures, gguf_files, models
 from testbed.graphs import Graph
 
 CPU_ONLY = pytest.mark.cpu_only
@@ -112,16 +115,19 @@ def test_every_stock_clip_type_becomes_one_that_the_loader_lists(comfy, loader):
         ("UNETLoader", {"unet_name": "a.sft", "weight_dtype": ["9", 0]}, "Other", "set from elsewhere"),
         ("UNETLoader", {"unet_name": "a.sft", "weight_dtype": "int3"}, "Other", "nothing like"),
         ("UNETLoader", {"unet_name": "a.sft"}, "TrainLoraNode", "trains a model"),
-        ("ImageOnlyCheckpointLoader", {"ckpt_name": "a.sft"}, "Other", "CLIP_VISION output is in use"),
+        ("DiffusionModelLoaderKJ", {"model_name": "a.sft", "sage_attention": "auto"}, "Other", "Manage node"),
+        ("DiffusionModelLoaderKJ", {"model_name": "a", "patch_cublaslinear": True}, "Other", "no input for"),
+        ("UnetLoaderGGUFAdvanced", {"unet_name": "a.gguf", "patch_dtype": "target"}, "Other", "no input for"),
+        ("GLIGENLoader", {"gligen_name": "a.sft"}, "Other", "no loader for this kind"),
         ("VAELoader", {"vae_name": "pixel_space"}, "Other", "is no file"),
-        ("UnetLoaderGGUF", {"unet_name": "a.gguf"}, "Other", "No rule"),
+        ("UnetLoaderGGUFDisTorch", {"unet_name": "a.gguf"}, "Other", "No rule"),
         ("SamplerCustom", {}, "Other", "no staged form"),
     ],
 )
 def test_what_cannot_be_converted_stays_with_a_reason(comfy, class_type, inputs, user, words):
     graph = Graph()
     node = graph.add(class_type, **inputs)
-    graph.add(user, value=node[class_type.startswith("ImageOnly") + 0])
+    graph.add(user, value=node)
     staged, skipped = converted(graph)
     assert staged.prompt == graph.prompt and list(skipped) == [node.id] and words in skipped[node.id]
 
@@ -142,6 +148,84 @@ def test_an_input_that_a_newer_comfyui_adds_is_never_dropped(comfy, monkeypatch)
 
 def editor_node(node_id, class_type, values, **more):
     return {"id": node_id, "type": class_type, "pos": [0, 400 * node_id], "widgets_values": values, **more}
+
+
+PACK_LOADERS = {
+    "UnetLoaderGGUF": ({"unet_name": "a.gguf"}, "diffusion_models"),
+    "UnetLoaderGGUFAdvanced": (
+        {
+            "unet_name": "a.gguf", "dequant_dtype": "default", "patch_dtype": "default",
+            "patch_on_device": True,
+        },
+        "diffusion_models",
+    ),
+    "CLIPLoaderGGUF": ({"clip_name": "a.gguf", "type": "wan"}, "text_encoders"),
+    "DualCLIPLoaderGGUF": ({"clip_name1": "a.gguf", "clip_name2": "b.sft", "type": "flux"}, "text_encoders"),
+    "TripleCLIPLoaderGGUF": ({f"clip_name{n}": f"{n}.gguf" for n in (1, 2, 3)}, "text_encoders"),
+    "QuadrupleCLIPLoaderGGUF": ({f"clip_name{n}": f"{n}.gguf" for n in (1, 2, 3, 4)}, "text_encoders"),
+    "DiffusionModelLoaderKJ": (
+        {
+            "model_name": "a.sft", "weight_dtype": "fp8_e4m3fn", "compute_dtype": "bf16",
+            "patch_cublaslinear": False, "sage_attention": "disabled", "enable_fp16_accumulation": False,
+        },
+        "diffusion_models",
+    ),
+}  # fmt: skip
+LOADERS = PACK_LOADERS | {each.node: ({each.input: "a.sft"}, each.folder) for each in STOCK_LOADERS.values()}
+
+
+@CPU_ONLY
+@pytest.mark.parametrize("class_type", LOADERS)
+def test_each_loader_converts_alike_in_both_formats_though_its_pack_is_absent(comfy, class_type):
+    inputs, folder = LOADERS[class_type]
+    if class_type not in {*PACK_LOADERS, *nodes.NODE_CLASS_MAPPINGS}:
+        pytest.skip(f"this ComfyUI has no {class_type}")
+    graph, files = Graph(), [each for each in inputs.values() if "." in str(each)]
+    graph.add(class_type, **inputs)
+    staged, skipped = converted(graph)
+    assert not skipped and all(name.startswith("Stagehand") for name in classes(staged))
+    configs = [[each["file"], each["folder"]] for each in inputs_of(staged, "StagehandModelConfig")]
+    assert configs == [[file, folder] for file in files]
+    assert "type" not in inputs or inputs_of(staged, "StagehandLoader")[0]["clip_type"] == inputs["type"]
+
+    drawn, skipped = editor_graph.convert(
+        {"nodes": [editor_node(1, class_type, list(inputs.values()))], "links": []}, this_install()
+    )
+    assert not skipped and sorted(node["type"] for node in drawn["nodes"]) == sorted(classes(staged))
+    saved = {
+        name: [n["widgets_values"] for n in drawn["nodes"] if n["type"] == name] for name in classes(staged)
+    }
+    assert [each[:2] for each in saved["StagehandModelConfig"]] == configs
+    if class_type == "DiffusionModelLoaderKJ":
+        assert saved["StagehandVRAMConfig"] == [["auto", "float8_e4m3fn"] * 3 + ["auto", "bfloat16"]]
+
+
+@CPU_ONLY
+def test_a_gguf_loaders_model_is_counted_and_gives_the_picture_of_its_dequantised_weights(comfy):
+    shapes, path = architectures.wan(128, 256, 2), comfy.scratch("diffusion_models", "packed.gguf")
+    gguf_files.write_gguf(path, "wan", shapes, "Q8_0")
+    safetensors.torch.save_file(gguf_files.dequantised(path, shapes), path.with_suffix(".safetensors"))
+    job = Job("wan", STOCK, "packed.safetensors")
+    graph, latent = job.with_lora().latent()
+    expected = comfy.digest(graph, latent)
+    graph.prompt["1"] = {"class_type": "UnetLoaderGGUF", "inputs": {"unet_name": path.name}}
+    staged, skipped = converted(graph)
+    component = plan(staged, latent)["components"][0]
+    assert not skipped and component["managed"]
+    assert component["weights_mb"] == pytest.approx(path.stat().st_size / 2**20, rel=0.1)
+    assert comfy.digest(staged, latent) == expected
+
+
+@CPU_ONLY
+def test_a_checkpoints_clip_vision_output_gets_a_loader_of_its_own(comfy):
+    graph = Graph()
+    loader = graph.add("ImageOnlyCheckpointLoader", ckpt_name="svd.safetensors")
+    user = graph.add("SomePacksSampler", model=loader[0], clip_vision=loader[1])
+    staged, skipped = converted(graph)
+    vision = staged.prompt[staged.prompt[user.id]["inputs"]["clip_vision"][0]]
+    config = staged.prompt[vision["inputs"]["model_config"][0]]["inputs"]
+    assert (vision["class_type"], skipped) == ("StagehandCLIPVisionLoader", {})
+    assert (config["file"], config["folder"]) == ("svd.safetensors", "checkpoints")
 
 
 @CPU_ONLY

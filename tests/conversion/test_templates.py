@@ -15,13 +15,13 @@ from converted import unnumbered
 from example_files import EXAMPLES
 from plans import codes
 from servers import held_queue
-from testbed.templates import graphs_of, local_templates, nodes_of
+from testbed.comfyui import ROOT
+from testbed.templates import STOCK_LOADER, graphs_of, local_templates, nodes_of
 
 pytestmark = pytest.mark.cpu_only
 
-STOCK_LOADER = re.compile(r".*CheckpointLoader.*|UNETLoader|.*CLIPLoader|.*VAELoader|LTXAVTextEncoderLoader")
 # By ComfyUI's version, as docs/conversion.md gives them.
-FREE_OF_STOCK = {"0.3.75": 221, "0.33.0": 238}
+FREE_OF_STOCK = {"0.3.75": 221, "0.33.0": 240}
 
 
 @pytest.fixture(scope="module")
@@ -55,9 +55,10 @@ def test_every_template_converts_alike_in_both_formats_and_is_analyzed(studio, t
         }:
             assert unnumbered(to_api(drawn), stock.keys()) == unnumbered(prompt, stock.keys()), name
             found["compared"] += 1
-        free_of_stock += not left and not any(
-            STOCK_LOADER.fullmatch(node["type"]) for node in nodes_of(drawn)
-        )
+        stays = {node["type"] for node in nodes_of(drawn) if STOCK_LOADER.fullmatch(node["type"])}
+        free_of_stock += not (left or stays)
+        if (left or stays) and comfyui_version.__version__ == "0.33.0":
+            assert f"`{name}`" in (ROOT / "docs" / "conversion.md").read_text("utf-8")
         plan = studio.post("/stagehand/analyze", {"prompt": prompt})["placement_plan"]
         dropped = [each for each in plan["warnings"] if "ComfyUI leaves out" in each["message"]]
         found.update(set(codes([*plan["blockers"], *dropped])))

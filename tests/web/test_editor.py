@@ -203,6 +203,31 @@ def test_a_stock_workflow_is_converted_undone_saved_and_reloaded(editor, studio,
     expect(editor.status).to_contain_text("Fits")
 
 
+def test_with_all_workflows_managed_a_stock_one_is_planned_and_measured_and_stays_as_it_is(editor):
+    graph, _, picture = Job("sd15", STOCK).picture(seed=31)
+    graph.add("SaveImage", images=picture, filename_prefix="stock")
+    graph.add("GLIGENLoader", gligen_name="none.safetensors")
+    editor.js("async (prompt) => { await app.loadApiJson(prompt, 'managed') }", graph.prompt)
+    editor.set(editor.id_of("KSampler"), control_after_generate="fixed")
+    stock, convert = editor.prompt(), editor.panel.get_by_text("Convert to Stagehand")
+    editor.dismiss()
+    editor.show_panel()
+    expect(convert).to_be_visible()
+    setting = "(value) => app.extensionManager.setting.set('Stagehand.ManageAllWorkflows', value)"
+    editor.js(setting, True)
+    try:
+        expect(editor.panel).to_contain_text("Stagehand has no loader for this kind of model")
+        expect(editor.status).to_contain_text("Fits")
+        expect(convert).to_have_count(0)
+        assert editor.run().status == 200
+        expect(editor.panel.locator(".stagehand-measured").first).to_be_attached()
+        expect(editor.panel).not_to_contain_text("has changed since")
+        assert editor.prompt() == stock
+    finally:
+        editor.js(setting, False)
+    expect(convert).to_be_visible()
+
+
 @pytest.mark.parametrize("name", ["image_z_image_turbo", "3d_hunyuan3d-v2.1", "video_wan2_2_14B_t2v"])
 def test_subgraphs_keep_their_values_and_a_blocker_leads_into_them(editor, studio, name):
     editor.open(local_templates()[name])

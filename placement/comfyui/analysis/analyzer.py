@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from ...devices.machine import Machine
@@ -23,6 +24,7 @@ from .workload_builder import WorkloadBuilder
 
 # ComfyUI checks these itself, and drops only the outputs that have them.
 LEFT_TO_COMFYUI = ("bad_link", "bad_value", "cycle", "unknown_node", "missing_input")
+_DROPPED = "ComfyUI leaves out the outputs that need it, and runs the others."
 _LATE = Finding(
     "out_of_time",
     "There was no time to trace every stage, so some have a formula. Plan again to go on from here.",
@@ -45,30 +47,15 @@ def analyze(graph: Any, machine: Machine | None = None, outputs: Collection[str]
     """Plans a graph, for this machine unless one is given, and for all output nodes unless some are."""
     prompt = Prompt(graph)
     roots = [each for each in prompt.output_ids() if outputs is None or each in outputs]
-
-    def read(environment: Environment) -> WorkloadBuilder:
-        builder = WorkloadBuilder(environment, prompt)
-        if not roots:
-            message = "The graph has no output node. Add one, such as Save Image."
-            builder.warnings.append(Finding("no_output", message))
-        builder.needed = walk(prompt, builder, roots or prompt.last_ids())
-        return builder
-
-    first = read(Environment(ResolvedPolicy.of(machine or survey()), is_live=machine is None))
+    first = _read(prompt, roots, Environment(ResolvedPolicy.of(machine or survey()), is_live=machine is None))
     dropping = [
         each for each in first.faults if each.node_id in first.needed and _drops_its_outputs(prompt, each)
     ]
-    dropped = prompt.users_of(str(each.node_id) for each in dropping)
     notes: list[Finding] = []
-    if dropping and not dropped.issuperset(roots):
-        everything, roots = roots, [each for each in roots if each not in dropped]
-        sound = read(first.environment)
-        if sound.workload().components:
-            effect = "ComfyUI leaves out the outputs that need it, and runs the others."
-            first, notes = sound, [replace(each, message=f"{each.message} {effect}") for each in dropping]
-        else:  # a preview of an input is not the run that the user means
-            roots = everything
-    environment, workload, queued = with_policy(first, read)
+    if sound := _without_dropped_outputs(first, roots, dropping):
+        first, roots = sound
+        notes = [replace(each, message=f"{each.message} {_DROPPED}") for each in dropping]
+    environment, workload, queued = with_policy(first, partial(_read, prompt, roots))
     workload = replace(workload, blockers=(*prompt.unknown_types(), *workload.blockers))
     plan = plan_run(
         workload,
@@ -88,6 +75,27 @@ def analyze(graph: Any, machine: Machine | None = None, outputs: Collection[str]
     )
     needed = {*first.needed, *(str(each.node_id) for each in dropping)}
     return Analysis(plan, needed, bool(roots), queued, first.files)
+
+
+def _read(prompt: Prompt, roots: list[str], environment: Environment) -> WorkloadBuilder:
+    builder = WorkloadBuilder(environment, prompt)
+    if not roots:
+        message = "The graph has no output node. Add one, such as Save Image."
+        builder.warnings.append(Finding("no_output", message))
+    builder.needed = walk(prompt, builder, roots or prompt.last_ids())
+    return builder
+
+
+def _without_dropped_outputs(
+    whole: WorkloadBuilder, roots: list[str], faults: list[Finding]
+) -> tuple[WorkloadBuilder, list[str]] | None:
+    """A reading of the outputs that ComfyUI would still run, and their ids."""
+    dropped = whole.prompt.users_of(str(each.node_id) for each in faults)
+    if not faults or not (kept := [each for each in roots if each not in dropped]):
+        return None
+    sound = _read(whole.prompt, kept, whole.environment)
+    # A preview of an input is not the run that the user means.
+    return (sound, kept) if sound.workload().components else None
 
 
 def _drops_its_outputs(prompt: Prompt, fault: Finding) -> bool:

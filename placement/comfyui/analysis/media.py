@@ -1,5 +1,6 @@
 """Pictures, videos and sound from files, and the models that enlarge them."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -82,6 +83,22 @@ def _sound_of(container: Any) -> tuple[tuple[int, int, int], int]:
 
 def _seconds(container: Any) -> float:
     return (container.duration or 0) / _MICROSECONDS
+
+
+def video_slice(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
+    video, start, duration = (inputs[name] for name in ("video", "start_time", "duration"))
+    if not isinstance(video, Record) or start is UNKNOWN or duration is UNKNOWN or not video["rate"]:
+        return None
+    frames, *frame = video["shape"]
+    whole = frames / video["rate"]
+    left = min(-start, whole) if start < 0 else whole - start
+    seconds = min(left, duration or left)
+    if seconds <= 0:
+        return None
+    sound = video["sound"]
+    sound = sound and ((*sound[0][:2], round(seconds * sound[1])), sound[1])
+    shape = (min(frames, math.ceil(seconds * video["rate"])), *frame)
+    return [Record(shape=shape, rate=video["rate"], sound=sound)]
 
 
 def video_components(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any] | None:

@@ -19,6 +19,7 @@ from . import (
     samplers,
     step_counts,
     stock_sizes,
+    video_nodes,
     weightless_nodes,
 )
 from .prompt import Node, upstream_paths
@@ -108,12 +109,17 @@ _BY_NAME: dict[str, Rule] = {
     **dict.fromkeys(("LoadImage", "LoadImageMask", "LoadImageOutput"), media.load_image),
     "LoadVideo": media.load_video,
     "LoadAudio": media.load_audio,
+    "Video Slice": media.video_slice,
     "GetVideoComponents": media.video_components,
     "ImageUpscaleWithModel": media.upscale,
     **dict.fromkeys(_APPLYING_PATCHES, samplers.apply_patch),
     **dict.fromkeys(stock_sizes.KEEPING_SIZE, stock_sizes.same_size),
     "ImageStitch": stock_sizes.stitch,
     "WanCameraEmbedding": stock_sizes.camera,
+    "ConditioningZeroOut": stock_sizes.zeroed,
+    "WanInfiniteTalkToVideo": video_nodes.infinite_talk,
+    "ARVideoI2V": video_nodes.first_frame_in_the_model,
+    "GetICLoRAParameters": video_nodes.ic_lora_parameters,
     "PreviewAny": stock_sizes.as_text,
     "StringReplace": stock_sizes.replaced_text,
 }

@@ -39,6 +39,10 @@ def camera(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list
     return [UNKNOWN, inputs["width"], inputs["height"], inputs["length"]]
 
 
+def zeroed(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any]:
+    return [inputs["conditioning"]]
+
+
 def as_text(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
     return [str(inputs["source"])] if isinstance(inputs["source"], str | int | float) else None
 

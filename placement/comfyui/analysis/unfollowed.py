@@ -41,7 +41,7 @@ def add_unknown_stages(builder: WorkloadBuilder, node: Node, inputs: dict[str, A
 
 
 def outputs_of_unfollowed(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any]:
-    outputs = [_passed_on(node, kind, inputs) for kind in node.outputs]
+    outputs = [passed_on(node, kind, inputs) for kind in node.outputs]
     files = [
         each
         for each in node.constants.values()
@@ -66,7 +66,7 @@ def outputs_of_unfollowed(builder: WorkloadBuilder, node: Node, inputs: dict[str
     return outputs
 
 
-def _passed_on(node: Node, kind: str, inputs: dict[str, Any]) -> Any:
+def passed_on(node: Node, kind: str, inputs: dict[str, Any]) -> Any:
     """A node that takes one model and gives one of that type is taken to patch it."""
     same = [value for name, value in inputs.items() if name in node.specs and node.specs[name].type == kind]
     if kind == "CONDITIONING":

@@ -20,7 +20,8 @@ from .workload_builder import WorkloadBuilder
 _WEIGHTLESS = re.compile(
     r"""
     Empty.*(Latent.*|Image|Audio) | .*EmptyLatent.*
-    | (?!.*Track).*(Image|Img|Control|Inpaint|Frame|Vace|Subject|Animate|Reference)ToVideo(Latent|Inplace)?
+    | .*(Image|Img|Control|Inpaint|Frame|Vace|Subject|Animate2?|Reference|SCAIL|Track)ToVideo(Latent|Inplace)?
+    | WanSoundImageToVideoExtend | WanDancer(Video|PadKeyframes) | BerniniConditioning | JsonExtractString
     | Primitive.* | Comfy(MathExpression|NumberConvert|(Not|And|Or)Node) | ResolutionSelector | CustomCombo
     | SeedNode | GetImageSize | String(Concatenate|Substring|Length|Trim|Contains|Compare)
     | Latent(Upscale(By)?|FromBatch|Batch|Composite(Masked)?|Blend|Rotate|Flip|Crop|Concat|Cut(ToBatch)?)
@@ -44,7 +45,7 @@ _WEIGHTLESS = re.compile(
 )
 MAX_TEXT = 20_000
 _MAX_SIZE = 1 << 24
-_KEEPS_SIZE = re.compile(r"ToVideo")  # whatever their optional pictures are
+_KEEPS_SIZE = re.compile(r"ToVideo|WanDancerVideo")  # whatever their optional pictures are
 
 _STAND_INS = {"CLIP": ClipStandIn, "VAE": VaeStandIn}
 _STAGED = {f"Stagehand{name}": name for name in ("VAEDecode", "VAEEncode", "VAEDecodeAudio")}
@@ -106,7 +107,9 @@ def weightless_inputs(
                 f"{spec.options['max']}. Check node {node.links[name].node_id}.",
                 "bad_value",
             )
-        if isinstance(value, Model) and spec.type != "MODEL":
+        if name == "tracks":  # they move features about, by their values
+            given[name] = "[]" if spec.type == "STRING" else None
+        elif isinstance(value, Model) and spec.type != "MODEL":
             given[name] = _STAND_INS.get(spec.type, StandaloneStandIn)(builder, node, value)
         elif spec.type == "STRING" and "clip" in inputs and (value is UNKNOWN or len(str(value)) > MAX_TEXT):
             given[name], text_is_known = "", False

@@ -25,18 +25,19 @@ from .recipes import Built, Recipe
 
 # What ComfyUI notes on a model while it has it loaded, much of it handles that cannot be copied.
 _LOADING_STATE = re.compile(r"_v(_.*)?|_pins?(_.*)?|_prefetch|dynamic_.*|.*_lowvram_function")
+_PATCHES = (
+    "patches",
+    "weight_wrapper_patches",
+    "hook_patches",
+    "callbacks",
+    "injections",
+    "additional_models",
+)
 # What a patcher's clone has of it, besides the model.
 PATCHER_STATE = (
-    *(
-        "patches",
-        "patches_uuid",
-        "object_patches",
-        "weight_wrapper_patches",
-        "model_options",
-        "force_cast_weights",
-    ),
-    *("attachments", "additional_models", "callbacks", "wrappers", "injections"),
-    *("hook_patches", "forced_hooks", "hook_mode", "is_clip"),
+    *_PATCHES,
+    *("patches_uuid", "object_patches", "model_options", "force_cast_weights", "attachments", "wrappers"),
+    *("forced_hooks", "hook_mode", "is_clip"),
 )
 
 
@@ -86,20 +87,11 @@ def build_lent(recipe: Recipe, to_run: bool) -> Built:
     if to_run:
         patcher.model.stagehand_loan = loan
     else:  # a trace runs no code of other packs
-        patcher.object_patches = {
-            n: each for n, each in patcher.object_patches.items() if n == "manual_cast_dtype"
-        }
-        patcher.patches, patcher.callbacks, patcher.injections, patcher.weight_wrapper_patches = (
-            {},
-            {},
-            {},
-            {},
-        )
-        patcher.model_options, patcher.hook_patches, patcher.additional_models = (
-            {"transformer_options": {}},
-            {},
-            {},
-        )
+        kept = patcher.object_patches.keys() & {"manual_cast_dtype"}
+        patcher.object_patches = {name: patcher.object_patches[name] for name in kept}
+        patcher.model_options = {"transformer_options": {}}
+        for name in _PATCHES:
+            setattr(patcher, name, {})
     settle_dtypes(patcher.model)
     return computing_as_configured(patcher, file)
 
@@ -112,7 +104,8 @@ def _parameters(model: torch.nn.Module) -> Iterator[tuple[torch.Tensor, dict[str
 
 def _copied(patcher: Any, weights: LentWeights) -> Any:
     fresh, model = placeholders(weights), patcher.model
-    memo: dict[int, Any] = {}
+    # A newer one answers every attribute's name, and so cannot be copied.
+    memo: dict[int, Any] = {id(model.model_config): model.model_config}
     for parameter, named in _parameters(model):
         memo[id(parameter)] = form_of(parameter, True, False)([fresh[name] for name in named])
     states = [

@@ -263,12 +263,7 @@ FULL_SIZE = {
     "Llama 3": (lambda: llama.Llama2, "llama", "hidream", lambda writer: describe_heads(writer, 32, 8)),
     "Gemma 2": (lambda: llama.Gemma2_2B, "gemma2", "lumina2", describe_gemmas_vocabulary),
     "Gemma 3": (lambda: llama.Gemma3_4B, "gemma3", "lumina2", describe_gemmas_vocabulary),
-    "Gemma 3 with its tower": (
-        lambda: llama.Gemma3_4B_Vision,
-        "gemma3",
-        "lumina2",
-        describe_gemmas_vocabulary,
-    ),
+    "Gemma 3 with its tower": (lambda: llama.Gemma3_12B, "gemma3", "lumina2", describe_gemmas_vocabulary),
     "Qwen 2.5 VL": (lambda: llama.Qwen25_7BVLI, "qwen2vl", "qwen_image", id),
     "Qwen 3 VL": (qwen3_vl, "qwen3vl", "krea2", id),
 }
@@ -288,6 +283,13 @@ def test_each_family_fills_every_weight_of_comfyuis_encoder_and_stays_packed(com
     assert (found["verdict"], stage(found, "encode")["estimate"], found["warnings"]) == ("fits", "traced", [])
     files_mb = sum(each.stat().st_size for each in (comfy.base_dir / "models").rglob("*.gguf")) / 2**20
     assert found["components"][0]["weights_mb"] == pytest.approx(files_mb, rel=0.04)
+
+
+def test_a_tower_beside_the_small_gemma_3_does_not_keep_it_from_encoding(comfy):
+    write_full_size(
+        comfy, getattr(llama, "Gemma3_4B_Vision", llama.Gemma3_4B), "gemma3", describe_gemmas_vocabulary
+    )
+    assert stage(plan(*encoded("lumina2"), machine=described("one-24gb")), "encode")["estimate"] == "traced"
 
 
 def test_qwen3_vl_without_its_tower_is_still_qwen3_vl_or_is_refused_by_name(comfy):

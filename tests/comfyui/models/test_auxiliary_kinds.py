@@ -65,6 +65,18 @@ def resampled(graph, model):
     )  # fmt: skip
 
 
+def measured(graph, model):
+    return graph.add(
+        "MoGeInference", moge_model=model, image=picture(graph), resolution_level=0, fov_x_degrees=60.0,
+        batch_size=1, force_projection=True, apply_mask=False,
+    )  # fmt: skip
+
+
+def cut_out(graph, model):
+    quick = call(graph, model, lambda each: setattr(each, "image_size", 128) or each)
+    return graph.add("RemoveBackground", bg_removal_model=quick, image=picture(graph))
+
+
 CASES = {
     "compact": (UPSCALER, lambda: auxiliary_models.upscaler(**SMALL), upscaled, "upscale"),
     # It rewrites its own weights in each call.
@@ -78,6 +90,8 @@ CASES = {
     "style": ("StagehandStyleModelLoader", auxiliary_models.style_adapter, styled, "style"),
     "audio": ("StagehandAudioEncoderLoader", auxiliary_models.wav2vec2, heard, "audio_encode"),
     "latent": ("StagehandLatentUpscaleModelLoader", auxiliary_models.hunyuan_upsampler, resampled, "upscale"),
+    "geometry": ("StagehandMoGeModelLoader", auxiliary_models.moge, measured, "vision"),
+    "background": ("StagehandBackgroundRemovalLoader", auxiliary_models.birefnet, cut_out, "vision"),
 }
 
 
@@ -90,6 +104,8 @@ def job(loader, settings, use, file=FILE):
 @pytest.mark.parametrize("case", CASES)
 def test_each_kind_gives_stocks_bits_resident_and_from_disk(comfy, case):
     loader, shapes, use, kind = CASES[case]
+    if AUXILIARY_KINDS[loader].stock_loader.node not in nodes.NODE_CLASS_MAPPINGS:
+        pytest.skip(f"this ComfyUI has no {AUXILIARY_KINDS[loader].noun}")
     size_bytes = write(comfy, loader, shapes()).stat().st_size
     expected = comfy.digest(*job(loader, STOCK, use))
     assert comfy.digest(*job(loader, RESIDENT, use)) == expected

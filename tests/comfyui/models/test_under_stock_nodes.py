@@ -96,6 +96,26 @@ def test_hook_lora_on_one_conditioning_with_keyframes(comfy, settings, lora):
 
 
 @pytest.mark.mainly("cpu")
+def test_a_hook_lora_on_scaled_fp8_weights_gives_what_the_lora_gives(comfy):
+    """Stock 0.33 fails on this graph, so it is no reference."""
+
+    def latent(settings, lora=False, hooked=False):
+        job = Job("wan", settings, models.WAN_FP8_SCALED).with_lora(lora)
+        add, conditioning = job.graph.add, job.conditioning()
+        if hooked:
+            hooks = add("CreateHookLoraModelOnly", lora_name=models.WAN_LORA, strength_model=1.0)
+            properties = {"strength": 1.0, "set_cond_area": "default", "hooks": hooks}
+            conditioning = [
+                add("ConditioningSetProperties", cond_NEW=each, **properties) for each in conditioning
+            ]
+        return comfy.run(*job.latent(conditioning=conditioning))["samples"]
+
+    plain, merged, hooked = latent(DISK), latent(DISK, lora=True), latent(DISK, hooked=True)
+    assert (hooked - merged).norm() < 0.3 * (plain - merged).norm()
+    assert latent(RESIDENT, hooked=True).equal(hooked)
+
+
+@pytest.mark.mainly("cpu")
 def test_hook_lora_on_the_text_encoder(comfy):
     def build(settings, hooked=True):
         job = Job("sd15", settings)
