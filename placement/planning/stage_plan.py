@@ -110,11 +110,15 @@ def plan_stage(
         attempt = _Attempt(layers, compute, ram, budgets, plan.working)
         return attempt.plan(attempt.fastest_streaming(rates))
 
-    plans = []
+    attempts: list[_Attempt] = []
     for working in ways:
-        plans.append(plan := _Attempt(layers, compute, ram, budgets, working).plan())
+        attempts.append(_Attempt(layers, compute, ram, budgets, working))
+        if attempts[1:] and working.peak.tensor_bytes > budgets[compute].fit_bytes:
+            continue
+        plan = attempts[-1].least_plan
         if plan.refusal.cause is Cause.RESULT if plan.refusal else not excess_bytes(plan):
             return tuned(plan)
+    plans = [each.least_plan for each in attempts]
     closest = min(plans, key=lambda plan: (faults(plan), excess_bytes(plan)))
     enough = excess_bytes(closest) + closest.needed_bytes[compute] // 20  # a worse way is not worth less
     near = (plan for plan in plans if faults(plan) == faults(closest) and excess_bytes(plan) <= enough)
@@ -131,9 +135,13 @@ class _Attempt:
     budgets: Mapping[torch.device, Budget]
     working: WorkingMemory
 
-    def plan(self, streaming: Streaming | None = None) -> StagePlan:
+    @cached_property
+    def least_plan(self) -> StagePlan:
+        return self.plan(self._least_streaming)
+
+    def plan(self, streaming: Streaming) -> StagePlan:
         layers, compute = self.layers, self.compute
-        device_map, arena = self._map_layers(streaming or self._least_streaming)
+        device_map, arena = self._map_layers(streaming)
         weights = self._weights(device_map)
         streamed = [layer for layer, device in zip(layers, device_map, strict=True) if device != compute]
         arena = min(arena, self._borrowed_bytes(device_map))

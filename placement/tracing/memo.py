@@ -12,15 +12,21 @@ import torch
 from ..measures import Peak
 from .shell import META, Layout, Shell, layout_of
 
+_SCALARS = frozenset({int, float, bool, str, type(None)})
+_SEQUENCES = (list, tuple)
+
 
 def signature(value: Any, tensors: list[torch.Tensor]) -> Hashable:
     """All that a result's layout depends on. Appends the tensors inside the value to `tensors`."""
+    kind: Any = type(value)
+    if kind in _SCALARS:  # most are, and asking whether something is a tensor is slow
+        return kind, value
+    if isinstance(value, _SEQUENCES):
+        return tuple([signature(each, tensors) for each in value])
     if isinstance(value, torch.Tensor):
         tensors.append(value)
-        return type(value), value.dtype, value.shape, value.stride(), value.storage_offset()
-    if isinstance(value, list | tuple):
-        return tuple([signature(each, tensors) for each in value])
-    return value.__class__, value
+        return kind, value.dtype, value.shape, value.stride(), value.storage_offset()
+    return kind, value
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from ..measures import Call
 from .replaced_calls import calls_replaced
 
 _LEAST_BLOCKS = 6
+_SETTINGS = (int, float, str)
 
 
 class NotRepeating(Exception):
@@ -134,8 +135,7 @@ def _structure(index: int, block: torch.nn.Module) -> Hashable:
 
     def settings(module: torch.nn.Module) -> Iterator[Hashable]:
         for name, value in vars(module).items():
-            is_number = "id" in name or "index" in name
-            if isinstance(value, int | float | str) and not (is_number and value == index):
+            if isinstance(value, _SETTINGS) and not (value == index and ("id" in name or "index" in name)):
                 yield name, value
         for name, weight in module._parameters.items():
             yield name, weight is not None and (type(weight), weight.shape, weight.dtype)

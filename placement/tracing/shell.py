@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy
 import torch
 
 from ..devices.machine import CPU
@@ -62,6 +63,8 @@ def layout_of(tensor: torch.Tensor) -> Layout:
 
 def result_of(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """What the operation gives, as shells. Its operands may be any tensors."""
+    if (quick := _pointwise(func, args, kwargs)) is not None:
+        return quick
     operands: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # by the meta tensor's id
 
     def to_meta(tensor: torch.Tensor) -> torch.Tensor:
@@ -82,6 +85,18 @@ def result_of(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if any(each.name == "device" and each.kwarg_only for each in func._schema.arguments):
         kwargs["device"] = META
     return _mapped(from_meta, _KERNELS.get(func, func)(*_mapped(to_meta, args), **kwargs))
+
+
+def _pointwise(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
+    """The commonest case, for which torch's meta kernels are slow. One real element tells the dtype."""
+    if torch.Tag.pointwise not in func.tags or func._schema.is_mutable or len(func._schema.returns) != 1:
+        return None
+    tensors = [each for each in args if isinstance(each, torch.Tensor)]
+    if kwargs or not tensors or not all(each.is_contiguous() and each.itemsize > 1 for each in tensors):
+        return None
+    shape = numpy.broadcast_shapes(*(each.shape for each in tensors))
+    ones = _mapped(lambda each: torch.ones([1] * each.ndim, dtype=each.dtype, device=CPU), args)
+    return Shell.of(torch.empty(shape, dtype=func(*ones).dtype, device=META))
 
 
 def _mapped(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:

@@ -82,7 +82,8 @@ class Weightless(TorchDispatchMode):
     def note_peak(self, tensor_bytes: int, workspace_bytes: int = 0) -> None:
         """Notes that so much was briefly alive, beside what is alive now."""
         tensors = self.live_bytes + tensor_bytes
-        self._peak = self._peak.or_more(Peak(tensors, tensors + workspace_bytes))
+        if tensors > self._peak.tensor_bytes or tensors + workspace_bytes > self._peak.padded_bytes:
+            self._peak = self._peak.or_more(Peak(tensors, tensors + workspace_bytes))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if has_packed(types):

@@ -101,7 +101,11 @@ def job(loader, settings, use, file=FILE):
     return graph, call(graph, output, lambda each: vars(each) if hasattr(each, "image_embeds") else each)
 
 
-@pytest.mark.parametrize("case", CASES)
+# The virtual cards lack torchvision's kernels, and the largest take long.
+MARKS = {"background": pytest.mark.cpu_only, "vision": pytest.mark.mainly("gpu")}
+
+
+@pytest.mark.parametrize("case", [pytest.param(each, marks=MARKS.get(each, ())) for each in CASES])
 def test_each_kind_gives_stocks_bits_resident_and_from_disk(comfy, case):
     loader, shapes, use, kind = CASES[case]
     if AUXILIARY_KINDS[loader].stock_loader.node not in nodes.NODE_CLASS_MAPPINGS:
@@ -166,6 +170,7 @@ def test_sizes_are_followed_through_them_and_their_passes_are_traced_and_timed(c
     assert 2048 <= working_mb < 3300
 
 
+@pytest.mark.mainly("cpu")
 def test_a_checkpoints_clip_vision_model_is_loaded_as_the_checkpoint_loader_does(comfy):
     pytest.importorskip("comfy.ldm.hunyuan3d.model")
     from comfy.ldm.hunyuan3d.model import Hunyuan3Dv2
