@@ -16,7 +16,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
 from testbed import benchmarking, comfyui, environment
 
-MOST_RATIO = 1.02
+MOST_RATIO, MOST_PARALLEL = 1.02, 0.55
+MODES = ("auto", "split", "parallel")
+PAIRS = ([("RTX 4070", 12)] * 2, [("RTX 3090", 24)] * 2, [("RTX 3060", 12), ("RTX 3090", 24)])
 MACHINE = {
     "gpus": [
         {"uuid": "GPU-12", "name": "A 12 GB card", "device": "cuda:0", "total_mb": 12282, "free_mb": 11600}
@@ -48,13 +50,39 @@ def register_nodes(folder: Path) -> None:
     nodes.NODE_CLASS_MAPPINGS.update({node.GET_SCHEMA().node_id: node for node in (video, *own)})
 
 
-def sampling_stage(files: Any, size: tuple[int, int, int]) -> Any:
+def sampling_stage(
+    files: Any, size: tuple[int, int, int], described: Any = MACHINE, mode: str | None = None
+) -> Any:
     from testbed import full_size
 
-    machine = comfyui.import_from_pack("placement.devices.machine_json").from_json(MACHINE)
+    machine = comfyui.import_from_pack("placement.devices.machine_json").from_json(described)
     analyzer = comfyui.import_from_pack("placement.comfyui.analysis.analyzer")
-    plan = analyzer.analyze(full_size.graph(files, *size, holding=None).prompt, machine).plan
+    graph = full_size.graph(files, *size, policy={"mode": mode} if mode else None, holding=None)
+    plan = analyzer.analyze(graph.prompt, machine).plan
     return next(stage for stage in plan.stages if stage.footprint.kind == "sample")
+
+
+def two_cards(files: Any) -> dict[str, bool]:
+    print("\nWan 14B 832x480x81, 20 steps with loading, by the cards' published figures")
+    print(f"{'':32}{'no Policy, s':>13}", *(f"{mode:>10}" for mode in MODES))
+    targets = {}
+    for cards in PAIRS:
+        gpus = [
+            {"uuid": f"GPU-{n}", "name": name, "device": f"cuda:{n}", "compute_capability": "8.6"}
+            | {"total_mb": size_gb * 1024, "free_mb": size_gb * 1024 - 600}
+            for n, (name, size_gb) in enumerate(cards)
+        ]
+        stages = (
+            sampling_stage(files, (832, 480, 81), MACHINE | {"gpus": gpus}, mode) for mode in (None, *MODES)
+        )
+        alone_s, *others = (stage.duration.seconds for stage in stages)
+        title = " and ".join(name for name, _ in cards)
+        print(f"{title:32}{alone_s:13.0f}", *(f"{seconds / alone_s:10.3f}" for seconds in others))
+        if cards[0] == cards[1]:
+            targets[f"{title}: both conditions at once within {MOST_PARALLEL}x"] = (
+                others[-1] <= MOST_PARALLEL * alone_s
+            )
+    return targets
 
 
 def main() -> int:
@@ -83,6 +111,7 @@ def main() -> int:
                 targets[f"{job}, {card}: within {MOST_RATIO}x the larger of compute and bus"] = (
                     ratio <= MOST_RATIO
                 )
+        targets |= two_cards(files["wan"])
     return benchmarking.verdict(targets)
 
 

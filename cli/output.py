@@ -51,6 +51,9 @@ def plan_text(plan: JsonObject, machine: JsonObject) -> str:
         offload, onload, preparing, computation = (
             names.get(stage["device"], stage["device"]) for stage in each["stages"].values()
         )
+        if "devices" in each:
+            shares = (f"{_size(size)} on {names.get(card, card)}" for card, size in each["devices"].items())
+            computation += f" ({', '.join(shares)})"
         components.append(
             (each["id"], each["title"], _size(each["weights_mb"]), offload, onload, preparing, computation)
         )

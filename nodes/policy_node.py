@@ -22,7 +22,8 @@ class PolicyNode(io.ComfyNode):
                     [mode.value for mode in Mode],
                     default=Mode.AUTO.value,
                     tooltip="single: all on primary_device. auto: the planner chooses cards. manual: the "
-                    "overrides, and the planner for the rest.",
+                    "overrides, and the planner for the rest. split: as auto, with the diffusion model's "
+                    "blocks over all cards. parallel: as auto, with each prompt on a card of its own.",
                 ),
                 io.Combo.Input(
                     "primary_device",

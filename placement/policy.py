@@ -16,6 +16,8 @@ class Mode(Enum):
     SINGLE = "single"
     AUTO = "auto"
     MANUAL = "manual"
+    SPLIT = "split"
+    PARALLEL = "parallel"
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,9 @@ def table(rows: Sequence[Sequence[str]], aligns: str) -> str:
 
 def report_table(stages: Sequence[Mapping[str, Any]], names: Mapping[str, str]) -> str:
     """Lays out a run's report from its JSON form. `names` are those of the devices."""
-    rows = [("node", "stage", "device", "planned", "measured", "read", "waited", "took", "")]
+    rows: list[tuple[str, ...]] = [
+        ("node", "stage", "device", "weights", "planned", "measured", "read", "waited", "took", "")
+    ]
     for stage in stages:
         notes = [] if stage["way"] == "whole" else [stage["way"]]
         notes += ["ran out of memory"] if stage["out_of_memory"] else []
@@ -23,10 +25,11 @@ def report_table(stages: Sequence[Mapping[str, Any]], names: Mapping[str, str]) 
         for device, measured in sorted(stage["measured_mb"].items()):
             if over := stage["overrun_mb"].get(device):
                 notes.append(f"{_mib(over)} over the limit")
-            sizes = _mib(stage["planned_mb"].get(device)), _mib(measured)
+            planned = (stage.get(key, {}).get(device) for key in ("weights_mb", "planned_mb"))
+            sizes = *map(_mib, planned), _mib(measured)
             rows.append((*title, names.get(device, device), *sizes, *costs, ", ".join(notes)))
             title, costs, notes = ("", ""), ("", "", ""), []  # they are the stage's, and stand once
-    return table(rows, "<<<>>>>><")
+    return table(rows, "<<<>>>>>><")
 
 
 def _mib(size_mb: float | None) -> str:

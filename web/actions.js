@@ -11,6 +11,7 @@ function tellOf(summary, detail) {
 }
 
 export function applyAdvice(changes) {
+  if (changes[0].class_type) return addNode(...changes)
   const widgets = changes.map(({ node_id, input }) => widgetFor(String(node_id), input))
   if (widgets.includes(undefined)) {
     const { node_id, input } = changes[widgets.indexOf(undefined)]
@@ -18,6 +19,22 @@ export function applyAdvice(changes) {
   }
   edit(() => {}) // so that undo comes back to the very latest state
   edit(() => changes.forEach(({ value }, index) => setValue(widgets[index], value)))
+  planSoon()
+}
+
+/** Adds a node with one setting, and connects it to the input that the second change names. */
+function addNode(setting, link) {
+  const target = nodeAt(link.node_id)
+  if (!target) return tellOf('Not applied', `There is no node ${link.node_id} any more.`)
+  edit(() => {})
+  edit(() => {
+    const node = window.LiteGraph.createNode(setting.class_type)
+    const top = Math.min(...target.graph.nodes.map((each) => each.pos[1]))
+    node.pos = [target.pos[0], top - node.size[1] - 80]
+    target.graph.add(node)
+    setValue(widgetOf(node, setting.input), setting.value)
+    node.connect(0, target, target.findInputSlot(link.input))
+  })
   planSoon()
 }
 

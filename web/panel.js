@@ -230,6 +230,9 @@ function components() {
       { style: { borderColor: colour(index) } },
       element('summary', { title: each.title }, `${sizeText(each.weights_mb)}: ${componentName(plan, each)}`),
       note(each.reason),
+      Object.entries(each.devices ?? {}).map(([card, size]) =>
+        note(`${sizeText(size)} on ${deviceName(card, machine)}`)
+      ),
       Object.entries(each.stages).map(([stage, { device, dtype }]) =>
         note(`${stage}: ${deviceName(device, machine)}${dtype ? `, ${dtype}` : ''}`)
       )

@@ -101,9 +101,19 @@ def runs_on_cpu(patcher: Any) -> bool:
 
 
 def set_load_device(patcher: Any, device: torch.device) -> None:
-    patcher.load_device = device
-    if hasattr(patcher, "register_load_device"):  # dynamic VRAM keeps accounts by device
-        patcher.register_load_device(device)
+    old, patcher.load_device = patcher.load_device, device
+    if not hasattr(patcher, "register_load_device"):
+        return
+    # Dynamic VRAM keeps accounts by device, but gives a layer its range of addresses once, on the first.
+    patcher.register_load_device(device)
+    for module in patcher.model.modules():
+        own = vars(module)
+        ranges = own.setdefault("stagehand_ranges", {})
+        ranges[old] = own.pop("_v", None)
+        for name in ("_v_signature", "_v_weight", "_v_bias"):
+            own.pop(name, None)
+        if ranges.get(device) is not None:
+            own["_v"] = ranges[device]
 
 
 def pause_allocation_graph() -> AbstractContextManager[object]:

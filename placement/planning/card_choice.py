@@ -7,6 +7,7 @@ import torch
 
 from ..config import COMPANION_ROLES, MAIN_ROLES, Keyword, Role
 from ..errors import Finding
+from ..policy import Mode
 from ..units import size_text
 from .budget import CONTEXT_BYTES, budget_on
 from .footprints import ComponentFootprint, Estimate, StageFootprint, Workload
@@ -57,7 +58,9 @@ def choose_cards(
     chooser = _Chooser(candidates, resolved, budgets)
     for each in chooser.in_turn():
         chooser.choose(each)
-    blockers = chooser.fill_idle_cards() if resolved.policy and resolved.policy.require_all else ()
+    policy = resolved.policy
+    must_fill = policy and policy.require_all and policy.mode is not Mode.SPLIT  # which fills them itself
+    blockers = chooser.fill_idle_cards() if must_fill else ()
     free = [each.footprint.id for each in candidates if each.footprint.is_free]
     return CardChoice({name: chooser.devices[name] for name in free}, chooser.reasons, blockers)
 

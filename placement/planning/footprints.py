@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..config import Keyword, Limit, Tier
+from ..devices.machine import CPU
 from ..errors import Finding
 from ..measures import Call, Peak, Spill
 
@@ -23,10 +24,23 @@ class TierDevices:
     offload: TierDevice
     onload: TierDevice
     preparing: TierDevice
+    # Cards that take what an automatic onload has no RAM for.
+    lenders: tuple[torch.device, ...] = field(default=(), kw_only=True)
 
     def moved(self, old: torch.device, new: torch.device) -> TierDevices:
         tiers = (self.offload, self.onload, self.preparing)
-        return TierDevices(*(new if tier_device == old else tier_device for tier_device in tiers))
+        offload, onload, preparing = (new if tier_device == old else tier_device for tier_device in tiers)
+        return TierDevices(offload, onload, preparing, lenders=self.lenders)
+
+    def without_ram(self) -> TierDevices:
+        """For a second instance of a model, which streams from the first one's copy."""
+        return TierDevices(
+            Keyword.DISK if self.offload == CPU else self.offload, Keyword.DISK, self.preparing
+        )
+
+    def is_on_another_card(self, compute: torch.device) -> bool:
+        """Whether onload names one. It takes what it has room for, and RAM or the file the rest."""
+        return isinstance(self.onload, torch.device) and compute != self.onload != CPU
 
     @property
     def may_wait_in_ram(self) -> bool:
@@ -120,6 +134,22 @@ class ComponentFootprint:
     unstreamable: Mapping[str, int] = field(default_factory=dict)  # its files that stay in RAM, by path
 
 
+class CardUse(Enum):
+    """What other cards do for a model."""
+
+    LEND = "lend"  # hold weights that stream to its own
+    SPLIT = "split"  # compute some of its blocks
+    PARALLEL = "parallel"  # compute the negative condition
+
+
+@dataclass(frozen=True)
+class OtherCards:
+    use: CardUse = CardUse.LEND
+    lending: tuple[torch.device, ...] = ()
+    computing: tuple[torch.device, ...] = ()  # those of them that have the model's dtypes
+    is_asked_for: bool = False  # by the Policy's mode, so an obstacle is worth a warning
+
+
 @dataclass(frozen=True)
 class Companion:
     """A managed model that runs inside another's passes."""
@@ -146,6 +176,8 @@ class StageFootprint:
     earlier_bytes: int = 0  # results that other nodes have made since the last stage
     dtype: str = ""  # that it computes in
     steps: float | None = 1  # for a sampler, its calls of the model with all conditions; None if not known
+    other_cards: OtherCards | None = None
+    parallel_obstacle: str = ""  # to running its two conditions side by side, as a clause
 
     @property
     def managed(self) -> dict[str, Sequence[LayerFootprint]]:

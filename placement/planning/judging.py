@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 import torch
 
 from ..config import Limit
-from ..devices.machine import CPU, Machine
+from ..devices.machine import Machine
 from ..errors import Finding
 from ..units import MIB
 from . import wording
-from .budget import Bound, Budget, budget_on, idle, reserve_on
+from .budget import Bound, budget_on, idle, reserve_on
 from .footprints import Estimate, StageFootprint
 from .plan import Usage
+from .several_cards import StageRequest
 from .stage_plan import Shortfall, StagePlan
-from .together import plan_together
 from .verdict import Verdict
 
 
@@ -29,12 +29,13 @@ class Judge:
         self,
         stage: StageFootprint,
         plan: StagePlan,
-        budgets: Mapping[torch.device, Budget],
+        request: StageRequest,
         usage: Mapping[torch.device, Usage],
         limit: Limit,
         cap_bytes: int | None,
     ) -> Verdict:
-        refusals = self._refusals(stage, budgets, limit, cap_bytes) if plan.refusal else []
+        budgets = request.budgets
+        refusals = self._refusals(stage, request, limit, cap_bytes) if plan.refusal else []
         self.blockers.extend(refusals if stage.certain else ())
         is_blocked = bool(refusals) and stage.certain
         if plan.working.is_late and not is_blocked:  # a leaner way may have been left unexplored
@@ -52,20 +53,22 @@ class Judge:
     def _refusals(
         self,
         stage: StageFootprint,
-        budgets: Mapping[torch.device, Budget],
+        request: StageRequest,
         limit: Limit,
         cap_bytes: int | None,
     ) -> list[Finding]:
         """Those that hold even when other programs have let go of everything."""
         machine, compute = idle(self.machine), stage.device
-        most = {each: budget_on(machine, machine.pool(each), self.reserve_bytes, limit) for each in budgets}
+        most = {
+            each: budget_on(machine, machine.pool(each), self.reserve_bytes, limit)
+            for each in request.budgets
+        }
         most = {
             each: replace(own, bound=Bound.SIZE) if own.bound is Bound.DEVICE else own
             for each, own in most.items()
         }
         most[compute] = most[compute].capped(cap_bytes)
-        is_unified = compute == machine.ram != CPU
-        plan = plan_together(stage.layers, stage.companions, compute, most, stage.ways, is_unified).whole
+        plan = replace(request, budgets=most).plan().whole
         return [self._worded(stage, each) for each in plan.shortfalls if each.certain]
 
     def _warn(self, stage: StageFootprint, plan: StagePlan, refusals: list[Finding]) -> None:

@@ -37,20 +37,23 @@ def map_layers(
             elif stop_at_first_miss:
                 left[device] = -1
 
+    overflows = [each.tiers.is_on_another_card(compute) for each in layers]
     preparing = [compute if each.tiers.preparing is Keyword.AUTO else each.tiers.preparing for each in layers]
     # Layers with no choice go first, so that one file's wishes cannot crowd out another's needs.
     for index in order:
         if layers[index].fixture:
             put(index, compute, required=True)
         elif preparing[index] in (Keyword.DISK, layers[index].tiers.onload):
-            put(index, layers[index].tiers.onload, required=True)
+            put(index, layers[index].tiers.onload, required=not overflows[index])
     for index in order:
         put(index, preparing[index], required=False)
     for index in order:
-        put(index, layers[index].tiers.onload, required=True)
+        put(index, layers[index].tiers.onload, required=not overflows[index])
     for index in order:
-        if layers[index].tiers.onload is Keyword.AUTO:
-            put(index, ram, required=False)
+        if overflows[index] or layers[index].tiers.onload is Keyword.AUTO:
+            # A copy between cards goes through the host, so it takes longer than one from there.
+            for device in (ram, *layers[index].tiers.lenders):
+                put(index, device, required=False)
     return device_map
 
 

@@ -1,7 +1,7 @@
 """What the planner answers, and its JSON form."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from ..devices.machine import Machine
 from ..errors import Finding, status_of
 from ..units import mb
 from .cost import Traffic
-from .footprints import ComponentFootprint, StageFootprint, TierDevice, Way, WorkingMemory
+from .footprints import CardUse, ComponentFootprint, StageFootprint, TierDevice, Way, WorkingMemory
 from .timing import Duration, total_of
 from .verdict import Verdict, worst
 
@@ -48,6 +48,7 @@ class PlannedStage:
     traffic: Traffic
     verdict: Verdict
     duration: Duration | None
+    card_use: CardUse | None = None  # if other cards compute
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class PlannedComponent:
     footprint: ComponentFootprint
     tiers: Mapping[Tier, TierDevice]  # with `auto` decided: where most of it is
     reason: str
+    card_bytes: Mapping[torch.device, int] = field(default_factory=dict)  # of its weights, during its stage
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,10 @@ class Change:
     node_id: str
     input: str
     value: Any
+    class_type: str | None = None  # of a node that is to be added
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: each for name, each in asdict(self).items() if name != "class_type" or each}
 
 
 @dataclass(frozen=True)
@@ -105,7 +111,8 @@ class Plan:
             "verdict": self.verdict.value,
             **_time_json(self.duration),
             "advice": [
-                {"message": each.message, "changes": list(map(asdict, each.changes))} for each in self.advice
+                {"message": each.message, "changes": list(map(Change.to_json, each.changes))}
+                for each in self.advice
             ],
             "valid": self.valid,
             "status": self.status,
@@ -121,6 +128,7 @@ class Plan:
 
     def _component_json(self, component: PlannedComponent) -> dict[str, Any]:
         footprint = component.footprint
+        on_cards = {self._id(card): mb(size) for card, size in component.card_bytes.items()}
         return {
             "id": footprint.id,
             "role": footprint.role,
@@ -128,6 +136,7 @@ class Plan:
             "weights_mb": mb(footprint.weight_bytes),
             "managed": footprint.managed,
             "device": self._id(footprint.device),
+            **({"devices": on_cards} if on_cards.keys() - {self._id(footprint.device)} else {}),
             "stages": {
                 tier.value: {"device": self._id(device), "dtype": footprint.dtypes.get(tier)}
                 for tier, device in component.tiers.items()
@@ -159,6 +168,7 @@ class Plan:
             "tiled": stage.working.way in (Way.BANDED, Way.TILED),
             "way": stage.working.way.value,
             "piece": size and dict(zip(("frames", "height", "width"), size, strict=True)),
+            "card_use": stage.card_use and stage.card_use.value,
             "slice_tokens": stage.working.slice_tokens,
             "estimate": stage.working.estimate.value,
             "evicts": [

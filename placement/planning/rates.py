@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import NamedTuple
@@ -45,6 +45,11 @@ class StageRates:
     def computing_at(self, rate: float) -> StageRates:
         return replace(self, streaming=replace(self.streaming, compute=rate))
 
+    def shared_by(self, cards: int) -> StageRates:
+        """Each card has a bus of its own, but they have one drive and one host between them."""
+        own = self.streaming
+        return replace(self, streaming=replace(own, disk=own.disk / cards, host_copy=own.host_copy / cards))
+
     @property
     def for_placement(self) -> Rates | None:
         """Only what was measured is worth fitting a placement to."""
@@ -71,6 +76,11 @@ class RateBook:
         known = self.samples
         merged = {key: known[key].followed_by(each) if key in known else each for key, each in newer.items()}
         return RateBook({**known, **merged})
+
+    def for_cards(
+        self, machine: Machine, devices: Iterable[torch.device], dtype: str, kind: str
+    ) -> dict[torch.device, StageRates]:
+        return {device: self.for_stage(machine, device, dtype, kind) for device in devices}
 
     def for_stage(self, machine: Machine, device: torch.device, dtype: str, kind: str) -> StageRates:
         name, card = machine.id_of(device), machine.visible.get(device)

@@ -11,14 +11,14 @@ from ..devices.machine import CPU, Machine
 from ..pacing import current_pace
 from . import wording
 from .budget import CARD_RESERVE_BYTES, Budget, allowance, budget_on
-from .footprints import ComponentFootprint, ReleaseStep, StageFootprint, TierDevice, Workload
+from .footprints import ComponentFootprint, OtherCards, ReleaseStep, StageFootprint, TierDevice, Workload
 from .judging import Judge
 from .layer_map import offload_devices
 from .plan import Eviction, Plan, PlannedComponent, PlannedStage, Usage
 from .rates import RateBook
+from .several_cards import CardsPlan, Share, StageRequest
 from .stage_plan import StagePlan, devices_of, unbounded
-from .timing import Duration, duration_of
-from .together import plan_together
+from .timing import Duration
 
 
 def plan_run(
@@ -48,9 +48,8 @@ class _RunPlanner:
         self._planned: dict[str, PlannedComponent] = {}
         # By pool, least recently used first. Stock models are here only for their copies on a card.
         self._held: dict[torch.device, dict[str, int]] = {}
-        self._active: dict[
-            str, tuple[StageFootprint, StagePlan]
-        ] = {}  # left by stock nodes, and not offloaded
+        # Left by stock nodes, and not offloaded.
+        self._active: dict[str, tuple[StageFootprint, Sequence[Share]]] = {}
         self._result_bytes = 0
         self._kinds: set[str] = set()  # of the models' stages so far
         # Nothing says when a stock loader runs, or lets go.
@@ -78,7 +77,8 @@ class _RunPlanner:
 
         limit = self._workload.limit if managed or stage.staged else Limit()
         devices = devices_of([layer for layers in managed.values() for layer in layers], compute)
-        budgets = {device: self._budget(device, limit) for device in devices}
+        others = stage.other_cards or OtherCards()
+        budgets = {device: self._budget(device, limit) for device in (*devices, *others.lending)}
         stock_bytes = self._stock_on_card(stage, budgets[compute])
         taken = sum(stock_bytes.values())
         cap_bytes = self._workload.components[own].cap_bytes if own and compute == CPU else None
@@ -87,12 +87,26 @@ class _RunPlanner:
             budget, spare_bytes=budget.spare_bytes - taken, allowed_bytes=budget.allowed_bytes - taken
         )
         layers = [replace(each, prefers_ram=True) for each in stage.layers] if in_ram else stage.layers
-        rates = self._rates.for_stage(machine, compute, stage.dtype, stage.kind)
+        rates = self._rates.for_cards(machine, (compute, *others.computing), stage.dtype, stage.kind)
         is_unified = compute == machine.ram != CPU
-        joint = plan_together(
-            layers, stage.companions, compute, budgets, stage.ways, is_unified, rates.for_placement
+        request = StageRequest(
+            layers,
+            stage.companions,
+            compute,
+            budgets,
+            stage.ways,
+            is_unified,
+            rates,
+            others,
+            stage.parallel_obstacle,
         )
-        plan, plans = joint.whole, dict(zip(managed, joint.members[own is None :], strict=True))
+        cards = request.plan()
+        plan = cards.whole
+        plans = dict(zip(managed, (cards.model, *cards.companions)[own is None :], strict=True))
+        if cards.obstacle and others.is_asked_for:
+            self._judge.warnings.append(
+                wording.card_use_finding(others.use, cards.obstacle, stage.title, stage.node_id)
+            )
 
         evictions = []
         for device in sorted(plan.needed_bytes, key=lambda device: (device == CPU, str(device))):
@@ -100,24 +114,26 @@ class _RunPlanner:
             missing = plan.needed_bytes[device] + (taken if device == compute else 0)
             evictions += self._evict(device, missing - self._budget(device, limit).spare_bytes, limit, ours)
         usage = self._usage(stage, plan, plans, stock_bytes, limit)
-        verdict = self._judge.judge(stage, plan, budgets, usage, limit, cap_bytes)
+        verdict = self._judge.judge(stage, plan, request, usage, limit, cap_bytes)
         loaded_bytes = max(0, sum(plan.weight_bytes.values()) - held_bytes) + self._first_use_bytes(stage)
         stock_streamed_bytes = sum(self._stock[name] - size for name, size in stock_bytes.items())
-        duration = duration_of(
-            joint.lead, stage.steps, loaded_bytes, stock_streamed_bytes, rates, joint.companions
-        )
+        duration = cards.duration(stage.steps, loaded_bytes, stock_streamed_bytes, rates)
         duration = Duration() if stage.kind == "data" else duration
+        use = cards.use if cards.shares[1:] else None
         figures = usage, plan.streamed_bytes, tuple(evictions), plan.traffic
-        self._stages.append(PlannedStage(stage, plan.working, *figures, verdict, duration))
+        self._stages.append(PlannedStage(stage, plan.working, *figures, verdict, duration, use))
 
         self._result_bytes += plan.working.result_bytes
         self._kinds |= {stage.kind} if stage.components else set()
         self._held.setdefault(machine.pool(compute), {}).update(stock_bytes)
         for name, each in plans.items():
-            self._hold(name, stage, each.copy_devices)
-            self._active[name] = stage, each
+            shares = cards.shares if name == own else [Share(compute, managed[name], each)]
+            self._hold(name, shares, [share.plan.copy_devices for share in shares])
+            self._active[name] = stage, shares
             component = self._workload.components[name]
-            self._planned.setdefault(name, self._decided(component, each, compute, is_lead=name == own))
+            self._planned.setdefault(
+                name, self._decided(component, each, compute, cards if name == own else None)
+            )
         if stage.staged and ends_node:
             for name in list(self._active):
                 self._offload(name)
@@ -204,11 +220,15 @@ class _RunPlanner:
             if size := min(in_ram.get(name, 0) + min(size_bytes, unused), component.weight_bytes):
                 in_ram[name] = size
 
-    def _hold(self, name: str, stage: StageFootprint, copy_devices: Sequence[Set[torch.device]]) -> None:
+    def _hold(
+        self, name: str, shares: Sequence[Share], copies: Sequence[Sequence[Set[torch.device]]]
+    ) -> None:
+        """`copies` has the devices of each share's layers."""
         sizes: Counter[torch.device] = Counter()
-        for layer, devices in zip(stage.managed[name], copy_devices, strict=True):
-            for device in devices:
-                sizes[device] += layer.bytes_on(device, stage.device)
+        for share, copy_devices in zip(shares, copies, strict=True):
+            for layer, devices in zip(share.layers, copy_devices, strict=True):
+                for device in devices:
+                    sizes[device] += layer.bytes_on(device, share.card)
         for held in self._held.values():
             held.pop(name, None)
         for device, size in sizes.items():
@@ -220,9 +240,11 @@ class _RunPlanner:
             is_avoided = self._machine.pool(device) == avoid
             return None if is_avoided else self._budget(device, self._workload.limit).spare_bytes
 
-        stage, plan = self._active.pop(name)
-        resting, _ = offload_devices(stage.managed[name], plan.copy_devices, stage.device, unused_bytes)
-        self._hold(name, stage, resting)
+        _, shares = self._active.pop(name)
+        resting = [
+            offload_devices(layers, plan.copy_devices, card, unused_bytes)[0] for card, layers, plan in shares
+        ]
+        self._hold(name, shares, resting)
 
     def _usage(
         self,
@@ -268,12 +290,15 @@ class _RunPlanner:
         return replace(component, tiers={**component.tiers, Tier.OFFLOAD: max(sizes, key=sizes.__getitem__)})
 
     def _decided(
-        self, component: ComponentFootprint, plan: StagePlan, compute: torch.device, is_lead: bool
+        self, component: ComponentFootprint, plan: StagePlan, compute: torch.device, cards: CardsPlan | None
     ) -> PlannedComponent:
+        """`cards` is None for a companion."""
         assert component.tiers is not None
+        machine, is_lead = self._machine, cards is not None
+        computing = [share.card for share in cards.shares] if cards else [compute]
         tiers = component.tiers.moved(component.device, compute)
         held: dict[TierDevice, int] = {**plan.weight_bytes, Keyword.DISK: plan.disk_bytes}  # type: ignore[dict-item]
-        streamed = {tier_device: size for tier_device, size in held.items() if tier_device != compute}
+        streamed = {tier_device: size for tier_device, size in held.items() if tier_device not in computing}
         chosen: dict[Tier, TierDevice] = {
             Tier.OFFLOAD: max(held, key=held.__getitem__),
             Tier.ONLOAD: max(streamed, key=streamed.__getitem__) if plan.streamed_bytes else compute,
@@ -282,9 +307,14 @@ class _RunPlanner:
         for tier in chosen:
             if (named := getattr(tiers, tier.value)) is not Keyword.AUTO:
                 chosen[tier] = named
-        reason = f"{component.why} {wording.reason(plan, tiers, compute, self._machine, is_lead)}".strip()
+        if cards and computing[1:]:
+            reason = wording.cards_reason(cards.use, computing, plan, machine)
+        else:
+            reason = wording.reason(plan, tiers, compute, machine, is_lead)
+        reason = f"{component.why} {reason}".strip()
+        on_cards = {card: size for card, size in plan.weight_bytes.items() if card != CPU}
         component = component if is_lead else replace(component, device=compute)
-        return PlannedComponent(component, {**chosen, Tier.COMPUTATION: compute}, reason)
+        return PlannedComponent(component, {**chosen, Tier.COMPUTATION: compute}, reason, on_cards)
 
     def _unmanaged(self, component: ComponentFootprint) -> PlannedComponent:
         device = component.device

@@ -74,7 +74,9 @@ def devices_of(layers: Sequence[LayerFootprint], compute: torch.device) -> set[t
 
 
 def devices_among(tiers: Iterable[TierDevices], compute: torch.device) -> set[torch.device]:
-    named = {device for each in tiers for device in (each.offload, each.onload, each.preparing)}
+    named = {
+        device for each in tiers for device in (each.offload, each.onload, each.preparing, *each.lenders)
+    }
     return {compute, CPU} | {device for device in named if isinstance(device, torch.device)}
 
 
@@ -342,7 +344,7 @@ class _Attempt:
         for layer, device in zip(self.layers, device_map, strict=True):
             if layer.fixture:
                 required[compute] += layer.resident_bytes
-            elif device is not None and device == layer.tiers.onload:
+            elif device is not None and device == layer.tiers.onload and device in (compute, CPU):
                 required[device] += layer.bytes_on(device, compute)
                 titles.setdefault(device, layer.title)
             runs = working.layers is None or layer.name in working.layers

@@ -11,7 +11,7 @@ from ..devices.machine import CPU
 from ..measures import Peak
 from .budget import Budget, allowance
 from .cost import Rates
-from .footprints import Companion, LayerFootprint, WorkingMemory
+from .footprints import Companion, LayerFootprint, TierDevices, WorkingMemory
 from .stage_plan import StagePlan, plan_stage, unbounded
 
 Sizes = Mapping[torch.device, int]
@@ -33,7 +33,7 @@ class JointPlan:
             return self.lead
         members = self.members
         by_device = ("weight_bytes", "working_bytes", "allowance_bytes", "needed_bytes", "peak_bytes")
-        sums = {name: _sum(getattr(each, name) for each in members) for name in by_device}
+        sums = {name: summed(getattr(each, name) for each in members) for name in by_device}
         totals = ("streamed_bytes", "disk_bytes", "prepared_bytes")
         sums |= {name: sum(getattr(each, name) for each in members) for name in totals}  # type: ignore[misc]
         refusals = (each.refusal for each in self.companions if each.refusal)
@@ -57,7 +57,7 @@ def plan_together(
     fixed_bytes = allowance(compute).fixed_bytes  # the lead's covers all
     ranges = [_range(each.layers, compute, _share(first_way, each), fixed_bytes) for each in companions]
     least_bytes = sum(least for least, _ in ranges)
-    trial = plan_stage(layers, compute, _less(budgets, {compute: least_bytes}), ways, unified)
+    trial = plan_stage(layers, compute, less(budgets, {compute: least_bytes}), ways, unified)
     working = trial.working
     lead_least, lead_most = _range(layers, compute, working, 0)
     free_bytes = max(0, budgets[compute].allowed_bytes - lead_least - least_bytes)
@@ -65,16 +65,16 @@ def plan_together(
     fraction = min(1, free_bytes / max(1, wanted_bytes))
 
     plans: list[StagePlan] = []
-    left = _less(budgets, {each: size for each, size in _beside_weights(trial).items() if each != compute})
+    left = less(budgets, {each: size for each, size in beside_weights(trial).items() if each != compute})
     for companion, (least, most) in zip(companions, ranges, strict=True):
         size_bytes = fixed_bytes + least + int(fraction * (most - least))
         own = replace(left[compute], spare_bytes=size_bytes, allowed_bytes=size_bytes)
         share = [_share(working, companion)]
         plan = plan_stage(companion.layers, compute, {**left, compute: own}, share, unified, rates)
         plans.append(plan := _without_allowance(plan, compute, fixed_bytes))
-        left = _less(left, {each: size for each, size in plan.peak_bytes.items() if each != compute})
-    taken = _sum(plan.peak_bytes for plan in plans)
-    lead = plan_stage(layers, compute, _less(budgets, taken), [working], unified, rates)
+        left = less(left, {each: size for each, size in plan.peak_bytes.items() if each != compute})
+    taken = summed(plan.peak_bytes for plan in plans)
+    lead = plan_stage(layers, compute, less(budgets, taken), [working], unified, rates)
     return JointPlan(lead, tuple(plans))
 
 
@@ -89,6 +89,11 @@ def _share(working: WorkingMemory, companion: Companion) -> WorkingMemory:
         for call in working.calls
     ]
     return WorkingMemory(working.estimate, layers=own, calls=calls)
+
+
+def all_streamed(layers: Sequence[LayerFootprint]) -> list[LayerFootprint]:
+    """With no claim to any device."""
+    return [replace(each, tiers=TierDevices(Keyword.DISK, Keyword.DISK, Keyword.DISK)) for each in layers]
 
 
 def _range(
@@ -106,27 +111,27 @@ def _range(
     return min(least.needed_bytes[compute] - less_bytes, most_bytes), most_bytes
 
 
-def _beside_weights(plan: StagePlan) -> Sizes:
-    return _sum((plan.working_bytes, plan.allowance_bytes))
+def beside_weights(plan: StagePlan) -> Sizes:
+    return summed((plan.working_bytes, plan.allowance_bytes))
 
 
 def _without_allowance(plan: StagePlan, compute: torch.device, size_bytes: int) -> StagePlan:
-    def less(sizes: Sizes) -> Sizes:
+    def lowered(sizes: Sizes) -> Sizes:
         return {**sizes, compute: sizes[compute] - size_bytes}
 
     return replace(
         plan,
-        allowance_bytes=less(plan.allowance_bytes),
-        needed_bytes=less(plan.needed_bytes),
-        peak_bytes=less(plan.peak_bytes),
+        allowance_bytes=lowered(plan.allowance_bytes),
+        needed_bytes=lowered(plan.needed_bytes),
+        peak_bytes=lowered(plan.peak_bytes),
     )
 
 
-def _less(budgets: Mapping[torch.device, Budget], sizes: Sizes) -> dict[torch.device, Budget]:
+def less(budgets: Mapping[torch.device, Budget], sizes: Sizes) -> dict[torch.device, Budget]:
     return {device: budget.less(sizes.get(device, 0)) for device, budget in budgets.items()}
 
 
-def _sum(many: Iterable[Sizes]) -> dict[torch.device, int]:
+def summed(many: Iterable[Sizes]) -> dict[torch.device, int]:
     total: Counter[torch.device] = Counter()
     for sizes in many:
         total.update(sizes)

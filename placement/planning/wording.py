@@ -1,5 +1,7 @@
 """A plan's figures as sentences: what does not fit and the way out, and why weights are where they are."""
 
+from collections.abc import Sequence
+
 import torch
 
 from ..config import Keyword
@@ -7,7 +9,7 @@ from ..devices.machine import CPU, Card, Machine
 from ..errors import Finding
 from ..units import compared_sizes, size_text
 from .budget import Bound, caution_bytes
-from .footprints import TierDevices, Way, WorkingMemory
+from .footprints import CardUse, TierDevices, Way, WorkingMemory
 from .stage_plan import Cause, Shortfall, StagePlan
 
 OVERRIDE = "To try all the same, choose Run anyway in the Stagehand panel, or give stagehand run --force."
@@ -110,6 +112,20 @@ def obstacle_finding(obstacle: str, title: str, node_id: str | None) -> Finding:
     return Finding("unsliced", f"{title} cannot be sliced throughout, because {obstacle}.", node_id)
 
 
+def card_use_finding(use: CardUse, obstacle: str, title: str, node_id: str | None) -> Finding:
+    wanted = "be split over cards" if use is CardUse.SPLIT else "have its conditions on two cards"
+    message = f"{title} cannot {wanted}, because {obstacle}. One card computes, and the others lend memory."
+    return Finding("one_card", message, node_id)
+
+
+def cards_reason(use: CardUse, cards: Sequence[torch.device], plan: StagePlan, machine: Machine) -> str:
+    names = " and ".join(map(machine.name_of, cards))
+    work = (
+        f"Its blocks are shared between {names}" if use is CardUse.SPLIT else f"{names} take a condition each"
+    )
+    return f"{work}, with {holdings(plan, machine)}."
+
+
 def holdings(plan: StagePlan, machine: Machine) -> str:
     held = [f"{size_text(size)} {where(device, machine)}" for device, size in plan.weight_bytes.items()]
     return ", ".join([*held, f"{size_text(plan.disk_bytes)} streamed from disk"] if plan.disk_bytes else held)
@@ -122,7 +138,9 @@ def reason(
     on_compute = where(compute, machine)
     working = size_text(plan.working_bytes.get(compute, 0) + plan.allowance_bytes.get(compute, 0))
     is_named = Keyword.AUTO not in (tiers.onload, tiers.preparing)
-    if is_named and tiers.preparing in (Keyword.DISK, tiers.onload):
+    if tiers.is_on_another_card(compute):
+        why = "as far as the card that its VRAM Config names has room"
+    elif is_named and tiers.preparing in (Keyword.DISK, tiers.onload):
         why = "as its VRAM Config says"
     elif not is_lead:
         why = "which is its share of the room beside the diffusion model"

@@ -108,6 +108,12 @@ class Binder:
         self._visiting.clear()
         self.stopwatch.collect()
 
+    def close(self) -> None:
+        """Leaves its layers unbound and unhooked, for another binder."""
+        self.unbind_all()
+        for layer in self._layers:
+            self._unhook(layer)
+
     def _enter(self, layer: Layer, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         """Returns the call's arguments if they are to change."""
         self._depth[layer] = self._depth.get(layer, 0) + 1

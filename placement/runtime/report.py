@@ -17,6 +17,7 @@ class StageReport:
     kind: str
     planned_bytes: dict[str, int] = field(default_factory=dict)
     measured_bytes: dict[str, int] = field(default_factory=dict)
+    weight_bytes: dict[str, int] = field(default_factory=dict)  # of the stage's own models, as planned
     limit_bytes: dict[str, int] = field(default_factory=dict)
     estimate: Estimate = Estimate.UNKNOWN
     way: Way = Way.WHOLE  # the lowest that it came to
@@ -53,6 +54,7 @@ class RunReport:
                     "kind": stage.kind,
                     "planned_mb": _in_mb(stage.planned_bytes),
                     "measured_mb": _in_mb(stage.measured_bytes),
+                    "weights_mb": _in_mb(stage.weight_bytes),
                     "overrun_mb": _in_mb(stage.overrun_bytes),
                     "estimate": stage.estimate.value,
                     "read_mb": mb(stage.read_bytes),

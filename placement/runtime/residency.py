@@ -5,10 +5,19 @@ from __future__ import annotations
 import logging
 import time
 import weakref
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import (
+    Callable,
+    Collection,
+    Container,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+    Set,
+)
 from contextlib import AbstractContextManager
 from itertools import chain
-from types import MappingProxyType
 from typing import Any, TypeVar
 
 import torch
@@ -17,12 +26,11 @@ from ..config import Limit
 from ..devices.machine import CPU
 from ..errors import StagehandError
 from ..planning import stage_plan
-from ..planning.cost import Rates
-from ..planning.footprints import Companion, LayerFootprint, TierDevices, WorkingMemory
+from ..planning.budget import Budget
+from ..planning.footprints import LayerFootprint, TierDevices, WorkingMemory
 from ..planning.layer_map import offload_devices, spread
 from ..planning.stage_plan import StagePlan
 from ..planning.streaming import least_arena_bytes
-from ..planning.together import JointPlan, plan_together
 from ..weights.file import WeightFile
 from .binder import Binder
 from .host_memory import is_pinned
@@ -43,6 +51,8 @@ T = TypeVar("T")
 class Residency:
     """A layer runs from wherever its weights are, so a plan decides speed and memory, never the result."""
 
+    is_replica = False  # a second instance of a model, which keeps nothing in RAM
+
     def __init__(
         self,
         layers: list[Layer],
@@ -51,7 +61,6 @@ class Residency:
         limit: Limit,
         ledger: Ledger[Any],
     ) -> None:
-        self.layers = layers
         self._file_tiers = list({id(layer.file): layer.file for layer in layers}.values())
         self.files = files
         self.limit = limit  # of its Loader
@@ -59,17 +68,30 @@ class Residency:
         self.plan: StagePlan | None = None  # None in the offload tier
         # What has been worked out from the slots since one of them last changed.
         self._derived: dict[Hashable, Any] = {}
-        for layer in layers:
-            for slot in layer.all_slots:
-                slot.on_change = self._derived.clear
-        self._compute_on(device)
         self.set_execution_device(device)
         self.running = False
         self.moving_s = 0.0
         self.ledger = ledger
-        owner = weakref.proxy(self)  # no cycle, so that the memory goes when the model does
-        self._binder = Binder(layers, lambda order: owner._open_stream(order), ledger.backend)
+        self._take(layers)
         ledger.touch(self)
+
+    def _take(self, layers: list[Layer]) -> None:
+        self.layers = layers
+        self._derived.clear()
+        for layer in layers:
+            for slot in layer.all_slots:
+                slot.on_change = self._derived.clear
+        self._compute_on(self.device)
+        owner = weakref.proxy(self)  # no cycle, so that the memory goes when the model does
+        self._binder = Binder(layers, lambda order: owner._open_stream(order), self.ledger.backend)
+
+    def set_layers(self, layers: list[Layer]) -> None:
+        """For a model whose layers are shared out among several residencies."""
+        if layers != self.layers:
+            self._binder.close()
+            self.moving_s += self._binder.stopwatch.seconds
+            self.plan = None
+            self._take(layers)
 
     @property
     def title(self) -> str:
@@ -107,7 +129,7 @@ class Residency:
         return self._devices_for(self.device)
 
     def wanted_bytes(self, device: torch.device, compute: torch.device) -> int:
-        layers = self._footprints(compute)
+        layers = self.footprints(compute)
         plan = self._memo(
             ("unbounded", compute), lambda: stage_plan.unbounded(layers, compute, WorkingMemory())
         )
@@ -149,25 +171,18 @@ class Residency:
                 if slot.overlay:
                     self._binder.unbind(layer)
 
-    def plan_stage(
-        self,
-        device: torch.device,
-        ways: Iterable[WorkingMemory],
-        auxiliary_bytes: int = 0,
-        rates: Rates | None = None,
-        companions: Mapping[Any, str] = MappingProxyType({}),
-    ) -> JointPlan:
-        """Plans for memory as it is now. `auxiliary_bytes` are about to come to the same device, and each of
-        `companions` has the prefix of its layers' names in the trace."""
-        for model in (self, *companions):
+    def budgets(
+        self, device: torch.device, coming_bytes: int, beside: Collection[Any], cards: Iterable[torch.device]
+    ) -> dict[torch.device, Budget]:
+        """What it and the models `beside` it can have now, to compute on that device and use those cards.
+        `coming_bytes` are about to come to that device."""
+        for model in (self, *beside):
             model.unbind()
-        devices = set().union(*(model._devices_for(device) for model in (self, *companions)))
-        coming = {each: auxiliary_bytes if each == device else 0 for each in devices}
-        budgets = {each: self.ledger.budget(self, each, size, companions) for each, size in coming.items()}
-        budgets[CPU] = budgets[CPU].capped(self._cap_bytes if device == CPU else None)
-        unified = device == self.ledger.backend.ram != CPU
-        beside = [Companion(model._footprints(device), prefix) for model, prefix in companions.items()]
-        return plan_together(self._footprints(device), beside, device, budgets, ways, unified, rates)
+        devices = set(cards).union(*(model._devices_for(device) for model in (self, *beside)))
+        budgets = {
+            each: self.ledger.budget(self, each, coming_bytes * (each == device), beside) for each in devices
+        }
+        return {**budgets, CPU: budgets[CPU].capped(self._cap_bytes if device == CPU else None)}
 
     def onload(self, device: torch.device, plan: StagePlan, auxiliary_bytes: int = 0) -> None:
         """Makes room and moves the weights."""
@@ -207,7 +222,7 @@ class Residency:
             return
         has_streamed, self.plan = self.plan.streamed_bytes > 0, None
         copy_devices, all_fit = offload_devices(
-            self._footprints(self.device),
+            self.footprints(self.device),
             self.copy_devices(),
             self.device,
             lambda each: self._unused_bytes(each) if refill and each not in avoid else None,
@@ -272,7 +287,7 @@ class Residency:
 
     def _shed(self, device: torch.device, size_bytes: float) -> None:
         """Takes layers off a device until that much is free. They go to RAM as far as they may."""
-        ram_left = 0 if CPU in self.ledger.pool(device) else self._unused_bytes(CPU)
+        ram_left = 0 if self.is_replica or CPU in self.ledger.pool(device) else self._unused_bytes(CPU)
         for index in reversed(spread(len(self.layers))):
             layer = self.layers[index]
             if size_bytes <= 0:
@@ -348,9 +363,10 @@ class Residency:
 
     def _tiers(self, compute: torch.device) -> dict[int, TierDevices]:
         """By file. When a node sends the model to another device, tiers on the old one go along."""
-        return {id(each): each.devices.moved(self._configured_device, compute) for each in self._file_tiers}
+        tiers = {id(each): each.devices.moved(self._configured_device, compute) for each in self._file_tiers}
+        return {key: each.without_ram() for key, each in tiers.items()} if self.is_replica else tiers
 
-    def _footprints(self, compute: torch.device) -> list[LayerFootprint]:
+    def footprints(self, compute: torch.device) -> list[LayerFootprint]:
         tiers = self._tiers(compute)
         footprints = (layer.footprint(tiers[id(layer.file)]) for layer in self.layers)
         return self._memo(("footprints", compute), lambda: list(footprints))

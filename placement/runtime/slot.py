@@ -94,6 +94,7 @@ class Slot:
         self.overlay: Merge | None = None  # changes within a step, so it is merged anew for each call
         self.is_edited = False  # by the model or a node, which may do so again after a read ahead
         self.device = device
+        self.lender: Slot | None = None  # the same weight of another instance, whose copy in RAM serves
         self.on_change: Callable[[], None] = _nothing  # called when its copies or patches do
         self._ready_value: torch.Tensor | None = None
         self._built = built
@@ -177,6 +178,17 @@ class Slot:
         """The nearest values, and their form if the patch is in them. Only compute can use such."""
         if for_compute and (copy := self._current_merged_copy()):
             return list(map(Held, copy.values.tensors)), copy.values.merged_form
+        if self.lender and not self.copies and self.lender.waiting_on(CPU):
+            lent = self.lender._current_merged_copy()
+            if (
+                lent
+                and for_compute
+                and self.patch
+                and lent.made_for == (self.patch.token, self.lender.device)
+            ):
+                return list(map(Held, lent.values.tensors)), lent.values.merged_form
+            if CPU in self.lender.copies:
+                return list(map(Held, self.lender.copies[CPU])), None
         return self._unpatched(), None
 
     def is_settled_on(self, device: torch.device) -> bool:

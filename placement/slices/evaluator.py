@@ -56,6 +56,10 @@ class Evaluator:
         self._caller, self._shelf = caller, shelf
         self._held: dict[str, weakref.WeakSet[LayerCall]] = {}
 
+    def has(self, device: torch.device) -> bool:
+        """Whether it computes there. A model that is split does so on several cards."""
+        return device.type == self.device.type
+
     def is_large(self, expression: Expression) -> bool:
         return 0 < self.state_values < 2 * expression.numel
 
@@ -114,11 +118,13 @@ class Evaluator:
         for target, result in zip(targets, results, strict=True):
             target.rule, target.operands = result, ()
         everything = whole_box(targets[0].shape)
-        wholes = [self._empty(everything, each.dtype) for each in targets] if in_one_piece else []
+        wholes: list[torch.Tensor] = []
 
         def run(box: Box, program: Program) -> None:
             for number, piece in enumerate(program.run()):
-                if wholes:
+                if in_one_piece:
+                    if len(wholes) == number:  # on the card that computes it, in a model that has several
+                        wholes.append(piece.new_empty(shape_of(everything), dtype=targets[number].dtype))
                     part_of(wholes[number], everything, box).copy_(piece)
                 else:
                     results[number].strips.append((box, self._strip(piece)))
@@ -130,7 +136,7 @@ class Evaluator:
             if len(programs) > 1:
                 programs[1][1].send_for_strips()
             elif skipped:
-                for target, result in zip(targets, () if wholes else results, strict=False):
+                for target, result in zip(targets, () if in_one_piece else results, strict=False):
                     result.strips += [(box, self._unfilled_strip(box, target.dtype)) for box in skipped]
                 with self._caller.standing_for(_share(boxes[1:], boxes[-1])):
                     run(*programs.popleft())

@@ -82,7 +82,7 @@ class Recorder(modes.TorchDispatchMode):
 
     def lazy_copy(self, tensor: torch.Tensor, is_shared: bool = False) -> torch.Tensor:
         """Makes what follows from a real tensor lazy. `is_shared` says that other code has it too."""
-        if type(tensor) not in _PLAIN or tensor.device != self.evaluator.device or not tensor.numel():
+        if type(tensor) not in _PLAIN or not self.evaluator.has(tensor.device) or not tensor.numel():
             return tensor
         with torch._C._DisableTorchDispatch():
             meta = torch.empty_like(_meta(tensor))
@@ -154,7 +154,7 @@ class Recorder(modes.TorchDispatchMode):
         if func._schema.is_mutable:
             self._before_writing(func, by_name(func, args, kwargs))
         elif self._may_take_the_latent(func, args):
-            if (zero := func([], **kwargs)).device == self.evaluator.device:
+            if self.evaluator.has((zero := func([], **kwargs)).device):
                 return self.lazy(broadcast(stored(zero), args[0]))
         elif self._would_be_large(func, types, args):
             position = max(_tensor_positions(args), key=lambda at: args[at].numel())
@@ -185,7 +185,7 @@ class Recorder(modes.TorchDispatchMode):
     def _record(self, func: Any, args: Any, kwargs: dict[str, Any], is_plain: bool) -> Any:
         name, given = func.overloadpacket.__name__, by_name(func, args, kwargs)
         device = given.get("device") or self.evaluator.device
-        stays = is_plain and (name != "_to_copy" or device == self.evaluator.device)
+        stays = is_plain and (name != "_to_copy" or self.evaluator.has(device))
         if torch.Tag.inplace_view in func.tags:
             raise CannotSlice(f"it changes a tensor's shape with {name}")
         if name in _FILLS:
@@ -234,7 +234,7 @@ class Recorder(modes.TorchDispatchMode):
         made = self._layout(func, given)
         like = torch.empty((), dtype=given["self"].dtype, device=device)
         value = call_with(func, given | {"self": like} | ({"size": []} if "size" in given else {}))
-        if value.device != self.evaluator.device or not made.numel():
+        if not self.evaluator.has(value.device) or not made.numel():
             return value.expand(made.shape).clone()
         return self.lazy(broadcast(self.expression_of(value), made.shape), made)
 
@@ -269,7 +269,7 @@ class Recorder(modes.TorchDispatchMode):
         target, twin = given.get("self"), operation_rules.without_writing(func)
         if is_plain and isinstance(target, LazyTensor) and written_names(func) == ["self"]:
             new = self._by_rule(twin, given) if twin else None
-            if func is aten.copy_.default and given["src"].device == self.evaluator.device:
+            if func is aten.copy_.default and self.evaluator.has(given["src"].device):
                 new = given["src"]
             if new is not None and new.ndim <= target.ndim:
                 target.write(broadcast(self.expression_of(new), target.shape, target.dtype))

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +15,7 @@ import psutil
 from . import models
 from .graphs import Graph
 from .memory import MIB
-from .server import ComfyServer, Refused
+from .server import ComfyServer, Refused, ServerError
 from .workflows import add_empty_latent, add_sampler, vram
 
 GROWTH_LIMIT_MIB = 100
@@ -33,6 +34,7 @@ _PLANS = (
     "disk disk cuda",
     "disk disk disk",
 )
+_MODES = (None, "auto", "single", "split", "parallel")
 # About how many files a run opens, and how many modules it calls.
 _POINTS = {"read error": 400, "out of memory": 600, "cancelled": 400}
 _SIGNS = {"read error": ("Injected read error",), "out of memory": ("Injected", "ran out of memory")}
@@ -111,6 +113,8 @@ def soak(
             outcome.ends[end.partition(":")[0]] += number > warm_up
             if number in (warm_up, warm_up + prompts):
                 outcome.levels.append(_level(server))
+    if held := _held_on_cards(server):
+        outcome.faults.append(f"{held:.1f} MiB are left on the cards after /free.")
     outcome.faults += _growth(*outcome.levels)
     outcome.ends = +outcome.ends
     return outcome
@@ -118,9 +122,7 @@ def soak(
 
 def _placement(chance: random.Random) -> Placement:
     plan = chance.choice(_PLANS)
-    return Placement(
-        plan, chance.random() < 0.7, chance.choice((0, 0, 2)), chance.choice((None, "auto", "single"))
-    )
+    return Placement(plan, chance.random() < 0.7, chance.choice((0, 0, 2)), chance.choice(_MODES))
 
 
 def _run(
@@ -185,7 +187,11 @@ def _graph(picture: Picture, placement: Placement | None, number: int) -> Any:
         text = add("CLIPTextEncode", clip=clip, text="a red fox")
     empty = add_empty_latent(graph, picture.side, picture.side, 5 if is_video else 1)
     latent = add("TestbedAgain", latent=empty, number=number)[0]
-    sampler = add_sampler(graph, f"{prefix or 'K'}Sampler", model, text[0], text[0], latent, 2, 1.0)
+    # ComfyUI does not batch these two lengths, so one card and two give the same bits.
+    negative, cfg = (
+        (add("TestbedConditioning", seed=2, tokens=7, width=4096), 2.0) if is_video else (text, 1.0)
+    )
+    sampler = add_sampler(graph, f"{prefix or 'K'}Sampler", model, text[0], negative[0], latent, 2, cfg)
     for value in (sampler, add(f"{prefix}VAEDecode", samples=sampler, vae=vae)):
         add("TestbedDigest", value=value)
     return graph.prompt
@@ -225,6 +231,16 @@ def _level(server: ComfyServer) -> Level:
     process = psutil.Process(server.pid)
     files = process.num_fds() if hasattr(process, "num_fds") else len(process.open_files())
     return Level(server.memory.private_bytes(), process.num_threads(), files)
+
+
+def _held_on_cards(server: ComfyServer) -> float:
+    def held_mb() -> float:
+        cards = server.get("/stagehand/devices")["gpus"]
+        return float(sum(card["reclaimable_mb"] or 0 for card in cards if card["device"]))
+
+    with suppress(ServerError):
+        server.free({"free_memory": True}, done=lambda: not held_mb(), timeout=20)
+    return held_mb()
 
 
 def _growth(before: Level, after: Level) -> list[str]:

@@ -8,7 +8,7 @@ import pytest
 from converted import unnumbered
 from editor import browsing, expect
 from example_files import EXAMPLES
-from jobs import RESIDENT, STOCK, Job
+from jobs import RESIDENT, STOCK, Job, vram
 from testbed import models
 from testbed.comfyui import CACHE
 from testbed.templates import local_templates
@@ -125,6 +125,25 @@ def test_a_refusal_is_overridden_or_mended_by_advice_in_one_undo_step(editor, st
     assert [editor.value(config, f"{tier}_device") for tier in ("offload", "onload", "preparing")] == [
         "auto"
     ] * 3
+    editor.command("Comfy.Undo")
+    assert editor.prompt() == before
+
+
+def test_advice_for_an_idle_card_adds_a_policy_and_each_card_shows_its_share(editor, cards):
+    job = Job("wan", vram("cuda cuda cuda cuda"), models.WAN_MEDIUM, {"vram_gb": 0.27})
+    job.graph.add("TestbedDigest", value=job.sample())
+    editor.js("async (prompt) => { await app.loadApiJson(prompt, 'idle') }", job.graph.prompt)
+    editor.set(editor.id_of("StagehandSampler"), control_after_generate="fixed")
+    editor.show_panel()
+    before = editor.prompt()
+    expect(editor.panel.locator(".stagehand-tip").first).to_contain_text("Connect a Policy with mode auto")
+    editor.panel.get_by_role("button", name="Apply").first.click()
+    expect(editor.status).to_contain_text("its")
+    expect(editor.panel.locator("details", has_text="blocks are shared")).to_contain_text(
+        "MiB on Virtual GPU 1"
+    )
+    for card in cards:
+        expect(editor.panel.locator(f'[data-device="{card}"] [title^="wan_medium"]').first).to_be_attached()
     editor.command("Comfy.Undo")
     assert editor.prompt() == before
 

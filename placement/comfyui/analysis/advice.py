@@ -9,6 +9,7 @@ from typing import Any
 
 from ...caches import CacheId
 from ...devices.machine import CPU, Machine
+from ...devices.names import RESTART
 from ...errors import MEMORY_CODES, Finding
 from ...pacing import OutOfTime, current_pace
 from ...planning.budget import usable_bytes
@@ -18,6 +19,7 @@ from ...planning.verdict import Verdict, worst
 from ...units import MIB, time_text
 from ..session.state import SESSION
 from .analyzer import Analysis, analyze
+from .idle_cards import policy_changes, with_all_cards_shown
 from .prompt import Prompt
 from .remedies import Remedies, Remedy, Scale
 from .sizes import identity
@@ -51,14 +53,14 @@ def advised(graph: Any, machine: Machine | None, analysis: Analysis) -> Analysis
     adviser = _Adviser(graph, machine, analysis)
     with suppress(OutOfTime):
         adviser.search()
-    warnings = (*plan.warnings, _UNFINISHED) if pace.is_late else plan.warnings
+    warnings = (*plan.warnings, *adviser.warnings, *[_UNFINISHED] * pace.is_late)
     return replace(analysis, plan=replace(plan, advice=tuple(adviser.advice), warnings=warnings))
 
 
 def changed(graph: Any, changes: Sequence[Change]) -> Any:
     graph = dict(graph)
     for change in changes:
-        entry = graph[change.node_id]
+        entry = graph.get(change.node_id) or {"class_type": change.class_type, "inputs": {}}
         graph[change.node_id] = {**entry, "inputs": {**entry["inputs"], change.input: change.value}}
     return graph
 
@@ -68,6 +70,7 @@ class _Adviser:
         self._graph, self._machine, self._analysis = graph, machine, analysis
         self._now = _Outcome.of(analysis.plan)
         self.advice: list[Advice] = []
+        self.warnings: list[Finding] = []
 
     def search(self) -> None:
         """Ranks what keeps the picture first, then what makes less of it, then what changes it."""
@@ -83,6 +86,48 @@ class _Adviser:
         ]
         if not strained and slowed and self._now.seconds:
             self._to_speed_up(self._now.seconds, self._remedies(slowed))
+        self._to_use_idle_cards()
+
+    def _to_use_idle_cards(self) -> None:
+        """A hidden card is tried on a described machine, and so is what it is compared with."""
+        plan = self._analysis.plan
+        if not (remedies := list(policy_changes(Prompt(self._graph), plan))):
+            return
+        if len(plan.machine.visible) > 1:
+            helpful = self._helpful(remedies, self._now, None)
+            self.advice[:0] = [Advice(f"{_sentence([each])}. {gain}", each.changes) for each, gain in helpful]
+            cause = "A card is idle while the model samples."
+        else:
+            shown = with_all_cards_shown(plan.machine)
+            helpful = self._helpful(remedies, self._outcome([], shown), shown)
+            hidden = " and ".join(card.name for card in plan.machine.cards if card.device is None)
+            cause = f"{hidden} is hidden from this ComfyUI. {RESTART}."
+        for remedy, gain in helpful[:1]:
+            message = f"{cause} {_sentence([remedy])}. {gain}"
+            self.warnings.append(Finding("idle_device", message, remedy.changes[-1].node_id))
+
+    def _helpful(
+        self, remedies: Sequence[Remedy], best: _Outcome, machine: Machine | None
+    ) -> list[tuple[Remedy, str]]:
+        """Those that do better than the ones before, each with a sentence on what it gains."""
+        helpful, now_s = [], best.seconds
+        for remedy in remedies:
+            outcome = self._outcome([remedy], machine)
+            if outcome.strain.rank > min(best.strain.rank, Verdict.TIGHT.rank):
+                continue
+            if best.strain.rank > Verdict.TIGHT.rank:
+                helpful.append((remedy, self._fit_text(outcome)))
+            elif (
+                now_s
+                and best.seconds
+                and outcome.seconds
+                and outcome.seconds <= _WORTH_A_CHANGE * best.seconds
+            ):
+                helpful.append((remedy, _saving_text(now_s, outcome.seconds)))
+            else:
+                continue
+            best = outcome
+        return helpful
 
     def _remedies(self, node_ids: Sequence[str]) -> Remedies:
         """A limit holds for the whole run, wherever it is connected."""
@@ -136,29 +181,32 @@ class _Adviser:
             outcome = self._outcome([remedy])
             is_sound = outcome.strain is Verdict.FITS
             if is_sound and outcome.seconds and outcome.seconds <= _WORTH_A_CHANGE * seconds:
-                saving = f"That saves about {time_text(seconds - outcome.seconds)} of {time_text(seconds)}."
+                saving = _saving_text(seconds, outcome.seconds)
                 self.advice.append(Advice(f"{_sentence([remedy])}. {saving}", remedy.changes))
 
     def _note(self, remedies: Sequence[Remedy], remark: str) -> None:
-        outcome = self._outcome(remedies)
+        message = f"{_sentence(remedies)}{remark and ', '}{remark}. {self._fit_text(self._outcome(remedies))}"
+        self.advice.append(Advice(message, _changes(remedies)))
+
+    def _fit_text(self, outcome: _Outcome) -> str:
         fit = "fits" if outcome.strain is Verdict.FITS else "just fits"
         time = f", in about {time_text(outcome.seconds)}" if outcome.seconds else ""
         subject = "what is known of the run" if self._has_unknown_stage else "the run"
-        message = f"{_sentence(remedies)}{remark and ', '}{remark}. Then {subject} {fit}{time}."
-        self.advice.append(Advice(message, _changes(remedies)))
+        return f"Then {subject} {fit}{time}."
 
     @property
     def _has_unknown_stage(self) -> bool:
         plan = self._analysis.plan
         return not plan.is_complete or any(stage.verdict is Verdict.UNKNOWN for stage in plan.stages)
 
-    def _outcome(self, remedies: Sequence[Remedy]) -> _Outcome:
+    def _outcome(self, remedies: Sequence[Remedy], described: Machine | None = None) -> _Outcome:
+        described = described or self._machine
         graph, machine = changed(self._graph, _changes(remedies)), self._analysis.plan.machine
 
         def plan_it() -> _Outcome:
             pace = current_pace()
             with pace.with_fallback():
-                outcome = _Outcome.of(analyze(graph, self._machine).plan)
+                outcome = _Outcome.of(analyze(graph, described).plan)
             if pace.is_late:
                 raise OutOfTime
             return outcome
@@ -168,8 +216,12 @@ class _Adviser:
             for each in (CPU, *machine.visible)
         ]
         files, seen = sorted(map(identity, self._analysis.files), key=str), SESSION.seen_outputs.changes
-        key = json.dumps([graph, repr([self._machine, memory, files, seen, SESSION.rates.book])])
+        key = json.dumps([graph, repr([described, memory, files, seen, SESSION.rates.book])])
         return SESSION.caches[_OUTCOMES].get_or_make(hashlib.sha256(key.encode()).digest(), plan_it)
+
+
+def _saving_text(before_s: float, after_s: float) -> str:
+    return f"That saves about {time_text(before_s - after_s)} of {time_text(before_s)}."
 
 
 def _changes(remedies: Sequence[Remedy]) -> tuple[Change, ...]:

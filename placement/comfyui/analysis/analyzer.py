@@ -11,13 +11,13 @@ from ...pacing import current_pace
 from ...planning.plan import Plan
 from ...planning.rates import RateBook
 from ...planning.resolved_policy import ResolvedPolicy
-from ...planning.run_plan import plan_run
 from ..build.environment import Environment
 from ..memory import survey
 from ..models.kinds import LOADER_NODES
 from ..session.queued import QueuedPlan, stock_stages_of, upcoming_of
 from ..session.state import SESSION
 from .apply_policy import with_policy
+from .card_uses import plan_with_other_cards
 from .prompt import Prompt
 from .walk import walk
 from .workload_builder import WorkloadBuilder
@@ -57,11 +57,8 @@ def analyze(graph: Any, machine: Machine | None = None, outputs: Collection[str]
         notes = [replace(each, message=f"{each.message} {_DROPPED}") for each in dropping]
     environment, workload, queued = with_policy(first, partial(_read, prompt, roots))
     workload = replace(workload, blockers=(*prompt.unknown_types(), *workload.blockers))
-    plan = plan_run(
-        workload,
-        environment.machine,
-        environment.reserve_bytes,
-        RateBook() if machine else SESSION.rates.book,
+    plan, other_cards = plan_with_other_cards(
+        environment, workload, RateBook() if machine else SESSION.rates.book
     )
     notes += [_LATE] * current_pace().is_late
     plan = replace(plan, warnings=(*notes, *plan.warnings, *SESSION.rates.warnings))
@@ -69,6 +66,7 @@ def analyze(graph: Any, machine: Machine | None = None, outputs: Collection[str]
     queued = replace(
         queued,
         limit=plan.limit,
+        other_cards={queued.keys[name]: each for name, each in other_cards.items()},
         stock_stages=stock_stages_of(plan),
         upcoming=upcoming,
         unfollowed=first.unfollowed,

@@ -132,6 +132,7 @@ def _names_in(prompt: Prompt) -> Iterator[str]:
 def _queued_plan(builder: WorkloadBuilder, without_policy: WorkloadBuilder) -> QueuedPlan:
     choices: dict[Hashable, DeviceChoice] = {}
     fingerprints: dict[str, str] = {}
+    keys: dict[str, Hashable] = {}
     for node_id, loaded in sorted(builder.loaders.items()):
         without = without_policy.loaders.get(node_id)
         fingerprint = "" if without and without.build_key == loaded.build_key else repr(loaded.build_key)
@@ -145,6 +146,7 @@ def _queued_plan(builder: WorkloadBuilder, without_policy: WorkloadBuilder) -> Q
             # ComfyUI would share one output between two like Loaders, which are on different cards.
             fingerprint += "+"
         choices |= own
+        keys |= {each.id: model_key(loaded.configs, fingerprint, each.id) for each in loaded.footprints}
         fingerprints[node_id] = fingerprint
     environment = builder.environment
-    return QueuedPlan(environment.resolved.policy, environment.execution_devices, fingerprints, choices)
+    return QueuedPlan(environment.resolved.policy, environment.execution_devices, fingerprints, choices, keys)

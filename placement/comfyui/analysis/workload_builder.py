@@ -111,6 +111,7 @@ class WorkloadBuilder:
             earlier_bytes=self._small_result_bytes,
             dtype=footprint.dtype,
             steps=steps and steps * footprint.windows,
+            parallel_obstacle=footprint.parallel_obstacle,
         )
         self._used.update(stage.components)
         self._small_result_bytes = 0

@@ -40,6 +40,7 @@ class PassFootprint:
     has_last_resort: bool = False  # ComfyUI may tile it after running out of memory
     dtype: str = ""  # that it computes in
     windows: int = 1  # that each step of a sampler takes in turn
+    parallel_obstacle: str = "it has no two conditions"  # to running those side by side
 
 
 def describe_pass(twin: Twin, device: torch.device, work: object) -> PassFootprint:

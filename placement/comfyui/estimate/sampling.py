@@ -65,6 +65,15 @@ class Sampling:
     def is_plain(self) -> bool:
         return not self.control and not self.altered
 
+    @property
+    def parallel_obstacle(self) -> str:
+        if len(self.conds) != 2:
+            return (
+                "it has one condition, as with cfg 1" if len(self.conds) < 2 else "it has over two conditions"
+            )
+        is_plain = self.is_plain and not (self.companions or self.window)
+        return "" if is_plain else "a ControlNet or a patch, which only one card has, takes part in its steps"
+
     def accompanied(
         self, companions: Sequence[Twin], controls: Sequence[Twin | None], patches: Sketches
     ) -> "Sampling":
@@ -139,7 +148,9 @@ def describe_sampling(twin: Twin, device: torch.device, work: Sampling) -> PassF
     advice = _NEVER_ADVICE if work.slicing is Slicing.NEVER else ""
     title = f"Sampling {_size_text(work.shapes[0], twin.built.module.latent_format)}"
     windows = work.window.count(work.shapes[0]) if work.window and seen is not work else 1
-    return PassFootprint("sample", title, Ways(ways), advice, windows=windows)
+    return PassFootprint(
+        "sample", title, Ways(ways), advice, windows=windows, parallel_obstacle=work.parallel_obstacle
+    )
 
 
 def _as_it_is(patcher: Any, tracer: Tracer) -> AbstractContextManager[Any]:

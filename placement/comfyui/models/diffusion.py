@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from contextlib import closing
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -27,6 +28,8 @@ from ..session.managed import AnnouncedPass, residencies_of
 from ..session.state import SESSION
 from .companions import brought_along, companions_of, control_twins, stock_companions_of, twin_of
 from .patcher import StagedPatcher
+from .second_card import SecondCard
+from .split_model import over_its_cards
 from .steps import Steps
 
 SLICING = ContextVar("stagehand_slicing", default=Slicing.AUTO)  # of the sampler that is running
@@ -51,6 +54,7 @@ class _Announcer:
         self._residency, self._model = weakref.ref(patcher.residency), weakref.ref(patcher.model)
         self._is_plain = False
         self._steps: Steps | None = None
+        self._second: SecondCard | None = None
 
     def sample(self, executor: Any, noise: Any, *args: Any, **kwargs: Any) -> Any:
         guider = executor.class_obj
@@ -63,17 +67,22 @@ class _Announcer:
             announced(
                 patcher.residency, patcher.load_device, lambda: self._describe(guider, shapes)
             ) as current,
+            over_its_cards(patcher),
+            closing(SecondCard(patcher, current)) as second,
         ):
-            outer, self._steps = self._steps, Steps(patcher.residency, current) if current else None
+            outer = self._steps, self._second
+            self._steps, self._second = Steps(patcher.residency, current) if current else None, second
             try:
                 return executor(noise, *args, **kwargs)
             finally:
-                self._steps = outer
+                self._steps, self._second = outer
 
     def step(self, executor: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         own: Any = self._model()
         if self._steps is None or model is not own:
             return executor(model, *args, **kwargs)
+        if self._second and (results := self._second.step(executor, *args, **kwargs)):
+            return results
         return self._steps.take(own.diffusion_model, lambda: executor(model, *args, **kwargs))
 
     def memory_required(self, *args: Any, **kwargs: Any) -> Any:
@@ -110,7 +119,11 @@ class _Announcer:
         )
         footprint = describe_pass(Twin(self._recipe, SESSION.caches), patcher.load_device, work)
         return AnnouncedPass(
-            footprint, stock_companions_of(guider), companions, is_plain=work.is_plain and not companions
+            footprint,
+            stock_companions_of(guider),
+            companions,
+            other_cards=patcher.residency.other_cards,
+            is_plain=work.is_plain and not companions,
         )
 
 

@@ -99,6 +99,7 @@ def _load(
         for component, residency in zip(built.components, patcher.residencies, strict=True):
             name, execution = component.id_in(built.files), component.files_of(built.files)[0].execution
             residency.key = model_key(configs, plan.fingerprint(node_id), name)
+            residency.other_cards = plan.other_cards.get(residency.key)
             if recipe.kind.role in COMPANION_ROLES:  # it stays with the model that it last worked beside
                 residency.key = None
             elif execution.follows_policy and not linked:
@@ -137,4 +138,5 @@ def _wrapped(recipe: Recipe, built: Built, limit: Limit) -> tuple[Any, StagedPat
 
     # ComfyUI's device-select and multi-GPU nodes ask for a second instance of a model through this.
     patcher.cached_patcher_init = (reload, ())
+    patcher.residency.build_again = reload
     return recipe.kind.wrap(built, patcher, recipe), patcher

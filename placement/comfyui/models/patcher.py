@@ -73,14 +73,14 @@ class StagedPatcher(ModelPatcher):
 
     @property
     def residencies(self) -> tuple[ManagedResidency, ...]:
-        """The model's residencies: one, unless it is a CLIP of several encoders."""
+        """The model's residencies: one, unless it is a CLIP of several encoders or is split over cards."""
         attached: _Attached | None = getattr(self.model, "stagehand", None)
         if attached is None:
             raise StagehandError(
                 "A node made a deep copy of a model from a Stagehand Loader, and the copy cannot be staged. "
                 "Feed that node from a stock loader."
             )
-        return attached.residencies
+        return (*attached.residencies, *attached.residencies[0].parts.values())
 
     def model_size(self) -> int:
         # ComfyUI clears this much of the card, so it is what the plan wants there, not the model's size.
@@ -133,14 +133,27 @@ class StagedPatcher(ModelPatcher):
             self._move_real_tensors(device_to)
 
     def pre_run(self, *args: Any, **kwargs: Any) -> None:
-        self.residency.begin_pass(long=True)
+        for member in self.residency.members:
+            member.begin_pass(long=True)
         super().pre_run(*args, **kwargs)
 
     def cleanup(self, *args: Any, **kwargs: Any) -> None:
         try:
             super().cleanup(*args, **kwargs)
         finally:
-            self.residency.end_pass()
+            for member in self.residency.members:
+                member.end_pass()
+
+    def patch_for(self, device: torch.device) -> None:
+        """Puts its patches on a model that ComfyUI does not load. The caller moves the weights."""
+        self.patch_model(load_weights=False)
+        self._apply_patches(device)
+
+    def rest(self) -> None:
+        """Undoes what `patch_for` did beside the slots, which keep their merges for the next run."""
+        self.unpatch_model(unpatch_weights=False)
+        self._restore_real_weights()
+        self._move_real_tensors(self.offload_device)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -222,9 +235,7 @@ class StagedPatcher(ModelPatcher):
 
     def _apply_patches(self, device: torch.device) -> None:
         self.residency.patched_by = None
-        for key, backup in self.backup.items():
-            comfy.utils.set_attr_param(self.model, key, backup.weight)
-        self.backup.clear()
+        self._restore_real_weights()
         self._move_real_tensors(device)
 
         slots, patches, real_keys = self._slots(), {}, []
@@ -242,6 +253,11 @@ class StagedPatcher(ModelPatcher):
         for key in real_keys:
             merging.patch_for_good(self, key, slots.get(key), device)
         self.residency.patched_by = weakref.ref(self)
+
+    def _restore_real_weights(self) -> None:
+        for key, backup in self.backup.items():
+            comfy.utils.set_attr_param(self.model, key, backup.weight)
+        self.backup.clear()
 
     def _activate(self, device: torch.device, weights_allowance: float) -> None:
         activate(self.residency, device, weights_allowance)

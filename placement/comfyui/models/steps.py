@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from ...errors import StagehandError
 from ...planning import wording
 from ...planning.footprints import WorkingMemory
+from ...runtime.layer import Layer
 from ...slices.evaluator import Caller, Evaluator, Slices
 from ...slices.expression import CannotSlice
 from ...slices.shelf import CudaShelf, Shelf
@@ -30,16 +31,16 @@ log = logging.getLogger(__name__)
 class Steps(Caller):
     def __init__(self, residency: ManagedResidency, current: AnnouncedPass) -> None:
         self._residency, self._current = residency, current
-        self._models = {"": residency, **{f"{n}/": each for n, each in enumerate(current.companions)}}
-        self._layers = {
-            prefix + layer.name: (model, layer)
-            for prefix, model in self._models.items()
-            for layer in model.layers
-        }
+        self._layers: dict[str, tuple[ManagedResidency, Layer]] = {}  # of the sliced pass that is under way
         self._has_begun = False
         self._shelf: Shelf | None = None
         self._can_slice = True
         self._has_told = False
+
+    def _models(self) -> list[tuple[str, ManagedResidency]]:
+        """Each with a prefix for its layers' names."""
+        companions = ((f"{number}/", each) for number, each in enumerate(self._current.companions))
+        return [*(("", member) for member in self._residency.members), *companions]
 
     def take(self, model: torch.nn.Module, step: Callable[[], Any]) -> Any:
         """`step` calls the model once for each batch of conditions."""
@@ -98,9 +99,12 @@ class Steps(Caller):
         evaluator = Evaluator(
             slices, tree_leaves(args[0])[0].device, self, self._shelf if slices.in_ram else None
         )
-        sliced = SlicedPass(
-            evaluator, sliced_layers({prefix: each.layers for prefix, each in self._models.items()})
-        )
+        models = self._models()
+        self._layers = {
+            prefix + layer.name: (each, layer) for prefix, each in models for layer in each.layers
+        }
+        layers = [layer for prefix, each in models for layer in sliced_layers({prefix: each.layers})]
+        sliced = SlicedPass(evaluator, layers)
         is_foreign = has_foreign_attention(kwargs.get("transformer_options", {}))
         result = call_in_slices(sliced, is_foreign, model, args, kwargs)
         if not self._current.working.obstacle and (obstacle := obstacle_of(sliced)):
@@ -143,9 +147,9 @@ class Steps(Caller):
         current.chosen, current.is_plain, self._shelf = lower, False, None
         # The plan was too hopeful, so weights must not take all the room that the lower way leaves.
         current.margin_bytes += max(0, before_bytes - current.bytes_on(device)) // 2
-        for model in self._models.values():
+        for _, model in self._models():
             model.unbind()
         residency.ledger.backend.return_memory()
         activate(residency, device, 0)
-        for model in self._models.values():
+        for _, model in self._models():
             model.begin_pass(long=True)

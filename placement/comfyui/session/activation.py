@@ -1,7 +1,7 @@
 """The start of a stage: planning it again with real sizes and free memory, and moving the weights."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -11,13 +11,13 @@ import torch
 from ...devices.machine import CPU
 from ...errors import StagehandError
 from ...planning import wording
-from ...planning.footprints import Way, WorkingMemory
+from ...planning.footprints import CardUse, Companion, OtherCards, Way, WorkingMemory
+from ...planning.several_cards import CardsPlan, Share, StageRequest
 from ...planning.stage_plan import StagePlan
-from ...planning.together import JointPlan
 from ...runtime.meter import used_bytes
 from ..estimate.passes import PassFootprint, by_formula
 from ..memory import free_memory, on_device
-from .learning import rates_for, timed_activation, timed_pass
+from .learning import timed_activation, timed_pass
 from .managed import AnnouncedPass, ManagedResidency, residencies_of
 from .proxies import list_proxies
 from .run import Run
@@ -67,53 +67,94 @@ def _activate(run: Run, residency: ManagedResidency, device: torch.device, curre
         _clear_other_cards(model, device)
     _clear_to_limit(residency, device, current)
 
-    ways = [current.chosen] if current.chosen else current.footprint.ways
-    rates = rates_for(run, device, current).for_placement
-    companions = {each: each.twin(SESSION.caches).prefix for each in current.companions}
     coming_bytes = auxiliary_bytes + current.margin_bytes
-    joint = residency.plan_stage(device, ways, coming_bytes, rates, companions)
-    plan = joint.whole
+    cards = _request(run, residency, device, current, coming_bytes).plan()
+    plan = cards.whole
     if current.chosen is None or plan.refusal:
-        _tell(run, residency, device, current.footprint, plan)
-    current.chosen, current.plan = plan.working, joint.lead
+        _tell(run, residency, device, current, cards)
+    first, *others = cards.shares
+    current.chosen, current.plan = plan.working, first.plan
+    current.is_plain &= not others
+    current.replica_share = others[0] if cards.use is CardUse.PARALLEL else None
+    parts = others if cards.use is CardUse.SPLIT else []
+    residency.divide({part.card: [layer.name for layer in part.layers] for part in parts})
+    shares = {
+        residency: first,
+        **{residency.parts[part.card]: part for part in parts},
+        **{
+            each: Share(device, (), own)
+            for each, own in zip(current.companions, cards.companions, strict=True)
+        },
+    }
     if run.stage:
         run.stage.measure(plan.peak_bytes.keys())
         run.stage.stop_reading_ahead()
-    _onload(run, residency, device, dict(zip(companions, joint.companions, strict=True)), joint, coming_bytes)
+    _onload(run, residency, shares, plan, coming_bytes)
     if run.stage is None:
         return
 
     if not plan.disk_bytes:  # or the stage needs the drive itself
         run.stage.read_ahead(lambda: ledger.budget(residency, CPU).spare_bytes - plan.peak_bytes.get(CPU, 0))
     pools = map(run.machine.pool, (CPU, *plan.peak_bytes))
-    peaks = {pool: ledger.beside_bytes([residency, *companions], pool) for pool in pools}
+    peaks = {pool: ledger.beside_bytes([*shares, *_replicas(residency, current)], pool) for pool in pools}
     for each, size in (*plan.peak_bytes.items(), (device, auxiliary_bytes)):
         peaks[run.machine.pool(each)] += size
     run.stage.note_plan(peaks, plan.working)
+    run.stage.note_weights(plan.weight_bytes)
+
+
+def _request(
+    run: Run, residency: ManagedResidency, device: torch.device, current: AnnouncedPass, coming_bytes: int
+) -> StageRequest:
+    footprint, others = current.footprint, current.other_cards or OtherCards()
+    beside = [*residency.parts.values(), *_replicas(residency, current), *current.companions]
+    if others.use is not CardUse.LEND:
+        _clear_of_stock_models(residency, device, current, others.computing)
+    budgets = residency.budgets(device, coming_bytes, beside, others.lending)
+    return StageRequest(
+        residency.all_footprints(device),
+        [Companion(each.footprints(device), each.twin(SESSION.caches).prefix) for each in current.companions],
+        device,
+        budgets,
+        [current.chosen] if current.chosen else footprint.ways,
+        device == SESSION.ledger.backend.ram != CPU,
+        SESSION.rates.book.for_cards(
+            run.machine, (device, *others.computing), footprint.dtype, footprint.kind
+        ),
+        others,
+        footprint.parallel_obstacle,
+    )
+
+
+def _replicas(residency: ManagedResidency, current: AnnouncedPass) -> tuple[ManagedResidency, ...]:
+    is_wanted = current.other_cards and current.other_cards.use is CardUse.PARALLEL
+    return residencies_of(residency.replica) if is_wanted else ()
 
 
 def _onload(
     run: Run,
     lead: ManagedResidency,
-    device: torch.device,
-    companions: Mapping[ManagedResidency, StagePlan],
-    joint: JointPlan,
+    shares: Mapping[ManagedResidency, Share],
+    whole: StagePlan,
     coming_bytes: int,
 ) -> None:
-    """Those that give up room go first. Companions count as running, so that nothing evicts them."""
-    if companions:
-        for model in companions:
+    """Those that give up room go first. The others count as running, so that nothing evicts them."""
+    device, others = shares[lead].card, [model for model in shares if model is not lead]
+    if others:
+        for model in others:
             model.begin_pass(long=False)
-        for each, size in sorted(joint.whole.needed_bytes.items(), key=lambda item: item[0] == CPU):
-            budget = SESSION.ledger.budget(lead, each, coming_bytes * (each == device), companions)
+        for each, size in sorted(whole.needed_bytes.items(), key=lambda item: item[0] == CPU):
+            budget = SESSION.ledger.budget(lead, each, coming_bytes * (each == device), others)
             SESSION.ledger.evict(each, size - budget.spare_bytes, keep=lead)
-    plans = {lead: joint.lead, **companions}
-    for model in sorted(
-        plans, key=lambda each: plans[each].weight_bytes.get(device, 0) - each.bytes_on(device)
-    ):
-        model.onload(
-            device, replace(plans[model], needs_evictions=False) if companions else joint.lead, coming_bytes
-        )
+
+    def growth_bytes(model: ManagedResidency) -> int:
+        card, _, plan = shares[model]
+        return plan.weight_bytes.get(card, 0) - model.bytes_on(card)
+
+    for model in sorted(shares, key=growth_bytes):
+        card, _, plan = shares[model]
+        with on_device(card):
+            model.onload(card, replace(plan, needs_evictions=False) if others else plan, coming_bytes)
         list_proxies(model, run.machine.main)
 
 
@@ -142,9 +183,10 @@ def _implied_pass(
 
 
 def _tell(
-    run: Run, residency: ManagedResidency, device: torch.device, footprint: PassFootprint, plan: StagePlan
+    run: Run, residency: ManagedResidency, device: torch.device, current: AnnouncedPass, cards: CardsPlan
 ) -> None:
-    machine, title, advice = run.machine, footprint.title, footprint.advice
+    machine, plan, others = run.machine, cards.whole, current.other_cards
+    title, advice = current.footprint.title, current.footprint.advice
     notes = [wording.shortfall_finding(each, title, advice, machine, None) for each in plan.shortfalls]
     if plan.refusal and not run.plan.is_forced:
         raise StagehandError(f"{notes[0].message} {wording.OVERRIDE}", notes[0].code)
@@ -152,10 +194,13 @@ def _tell(
         notes.append(wording.way_finding(plan.working, title, device, machine, None))
     if plan.working.obstacle:
         notes.append(wording.obstacle_finding(plan.working.obstacle, title, None))
+    if cards.obstacle and others and others.is_asked_for:
+        notes.append(wording.card_use_finding(others.use, cards.obstacle, title, None))
     for note in notes:
         log.warning("Stagehand: %s", note.message)
     if residency.plan is None or residency.plan.copy_devices != plan.copy_devices:
-        name, held = machine.name_of(device), wording.holdings(plan, machine)
+        name = " and ".join(machine.name_of(share.card) for share in cards.shares)
+        held = wording.holdings(plan, machine)
         log.info("Stagehand: %s computes on %s, with %s.", residency.title, name, held)
 
 
@@ -164,6 +209,17 @@ def _clear_other_cards(residency: ManagedResidency, compute: torch.device) -> No
     for device in residency.cards() - {compute}:
         if (missing := residency.wanted_bytes(device, compute) - residency.bytes_on(device)) > 0:
             residency.clear_card(device, missing + SESSION.ledger.reserve_bytes(device))
+
+
+def _clear_of_stock_models(
+    residency: ManagedResidency, compute: torch.device, current: AnnouncedPass, cards: Sequence[torch.device]
+) -> None:
+    """As far as the whole model might need. The ledger sees to the pack's own."""
+    own = [proxy for model in SESSION.ledger.models for proxy in model.proxies.values()]
+    weight_bytes = sum(each.resident_bytes for each in residency.all_footprints(compute))
+    for card in cards:
+        free_bytes = weight_bytes + current.bytes_on(compute) + SESSION.ledger.reserve_bytes(card)
+        free_memory(card, free_bytes, keep=lambda each: each in own or residencies_of(each))
 
 
 def _clear_to_limit(residency: ManagedResidency, device: torch.device, current: AnnouncedPass) -> None:

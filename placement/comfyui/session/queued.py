@@ -7,7 +7,7 @@ from itertools import compress
 import torch
 
 from ...config import Limit, ModelConfig
-from ...planning.footprints import WorkingMemory
+from ...planning.footprints import OtherCards, WorkingMemory
 from ...planning.plan import Plan
 from ...policy import Policy
 from ...runtime.residency import Residency
@@ -37,6 +37,8 @@ class QueuedPlan:
     # By Loader. It changes when the Policy needs another build, such as for a card without bfloat16.
     fingerprints: Mapping[str, str] = field(default_factory=dict)
     choices: Mapping[Hashable, DeviceChoice] = field(default_factory=dict)  # by `model_key`
+    keys: Mapping[str, Hashable] = field(default_factory=dict)  # each component's `model_key`, by its id
+    other_cards: Mapping[Hashable, OtherCards] = field(default_factory=dict)  # by `model_key`
     limit: Limit = field(default_factory=Limit)
     stock_stages: StockStages = field(default_factory=dict)
     upcoming: Sequence[Upcoming] = ()

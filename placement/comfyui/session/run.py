@@ -65,6 +65,10 @@ class OpenStage:
             name = self._run.machine.id_of(device)
             self.report.planned_bytes[name] = max(self.report.planned_bytes.get(name, 0), size)
 
+    def note_weights(self, weight_bytes: Mapping[torch.device, int]) -> None:
+        names = self._run.machine.id_of
+        self.report.weight_bytes |= {names(device): size for device, size in weight_bytes.items()}
+
     def read_ahead(self, most_bytes: Callable[[], int]) -> None:
         """Has the later stages' weights read into the file cache, until this one ends."""
         extents = list(unread_after(self.report.node_id, self._run.plan.upcoming, self._ledger.models))
@@ -94,5 +98,6 @@ class OpenStage:
             run.report.stages.append(report)
 
     def _counters(self) -> tuple[int, float, float]:
-        read_bytes = sum(file.bytes_read for file in {file for model in self._models for file in model.files})
-        return read_bytes, sum(model.waited_s for model in self._models), time.perf_counter()
+        models = {member for model in self._models for member in model.members}
+        read_bytes = sum(file.bytes_read for file in {file for model in models for file in model.files})
+        return read_bytes, sum(model.waited_s for model in {*models, *self._models}), time.perf_counter()
