@@ -14,7 +14,7 @@ from .loader_node import LoaderBase, run_inputs
 
 
 def _loader_node(node_id: str, kind: ModelKind) -> type[io.ComfyNode]:
-    class Node(LoaderBase):
+    class AuxiliaryLoaderNode(LoaderBase):
         @classmethod
         def define_schema(cls) -> io.Schema:
             words = (word[0].upper() + word[1:] for word in kind.noun.split())
@@ -46,8 +46,9 @@ def _loader_node(node_id: str, kind: ModelKind) -> type[io.ComfyNode]:
                 loading.load_auxiliary(executing_node_id(), kind, model_config, limit, policy)
             )
 
-    Node.__name__ = Node.__qualname__ = node_id  # ComfyUI's messages use it
-    return Node
+    # ComfyUI's messages use it.
+    AuxiliaryLoaderNode.__name__ = AuxiliaryLoaderNode.__qualname__ = node_id
+    return AuxiliaryLoaderNode
 
 
 NODES = [_loader_node(*each) for each in AUXILIARY_KINDS.items()]

@@ -161,6 +161,6 @@ def held_bytes(name=""):
     """By device name, leaving out devices that hold nothing."""
     held = {}
     for model in staged_models(name):
-        for device in model.devices():
+        for device in model.devices() | model.cards():
             held[str(device)] = held.get(str(device), 0) + model.bytes_on(device)
     return {device: size for device, size in held.items() if size}

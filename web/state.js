@@ -104,10 +104,12 @@ async function plan({ again, byRequest }) {
   // Advice takes a plan for each try, so the verdict does not wait for it. Only the panel shows it.
   const shown = imagined?.plan ?? live
   const isSlowed = shown.stages.some((stage) => stage.streamed_mb && stage.bound && stage.bound !== 'compute')
-  const isAdvising = state.isPanelOpen && (shown.verdict !== 'fits' || isSlowed)
+  const hasOtherCards = (machine || state.machine)?.gpus.length > 1
+  const isAdvising = state.isPanelOpen && (shown.verdict !== 'fits' || isSlowed || hasOtherCards)
   update({ prompt, plan: live, imagined, error: null, isPlanning: false, isAdvising })
   if (!isAdvising) return
-  shown.advice = (await finishedPlan({ prompt, machine })).advice
+  const { advice, warnings } = await finishedPlan({ prompt, machine })
+  Object.assign(shown, { advice, warnings }) // the search also tells of idle cards
   update({ isAdvising: false })
 }
 

@@ -50,8 +50,8 @@ def _peak(phase: Phase, count: int, kernels: Kernels, stretches: Mapping[Value, 
     spans = phase.spans(band) if band else {}
 
     sizes = {value: int(value.size_bytes * stretches.get(value, 1)) for value in phase.last_uses}
-    for value, span in spans.items():
-        sizes[value] = sizes[value] * len(span) // phase.height_of(value)
+    for value in spans.keys() & sizes.keys():  # the others are constants, such as padding
+        sizes[value] = sizes[value] * len(spans[value]) // phase.height_of(value)
     changes = [0] * (len(phase.steps) + 1)
     for value, first, last in phase.lives:
         changes[first] += sizes[value]

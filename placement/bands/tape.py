@@ -147,7 +147,9 @@ class _Recorder(Weightless):
         made = list(result) if isinstance(result, list | tuple) else [result]
         if all(type(each) is torch.Tensor and id(each) not in self._values for each in tensors + made):
             return result  # computed for real, so its values are taken when it is used
-        if func._schema.is_mutable:
+        if func is aten.detach.default:  # torch's factories do so to a tensor that something else holds too
+            self._values[id(result)] = result, arguments["self"], self._writes.get(_storage(result), 0)
+        elif func._schema.is_mutable:
             self._add(_out_of_place(func), arguments, made, written=True)
         elif not all(isinstance(each, torch.Tensor) for each in made):
             if tensors:

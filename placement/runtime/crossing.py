@@ -47,7 +47,7 @@ class Crossing(modes.TorchDispatchMode):
         cards = {each.device for each in _on_cards((*args, *kwargs.values()))}
         if len(cards) > 1 and func not in _TAKE_ANY_DEVICE:
             card = written[0].device if written else self._card
-            args, kwargs = _moved(partial(self._copy_on, card), args, kwargs)
+            args, kwargs = _moved_arguments(partial(self._copy_on, card), args, kwargs)
         for storage in map(_storage, written):
             self._forget(storage)
         return func(*args, **kwargs)
@@ -62,7 +62,7 @@ class Crossing(modes.TorchDispatchMode):
             self._written[_storage(copy)] = False
             return copy
 
-        args, kwargs = _moved(bring, args, kwargs)
+        args, kwargs = _moved_arguments(bring, args, kwargs)
         with torch.cuda.device(card):  # for kernels from outside torch
             result = call(*args, **kwargs)
         for original, copy in pairs:
@@ -105,20 +105,20 @@ def _on_cards(values: Any) -> Iterator[torch.Tensor]:
             yield from _on_cards(value)
 
 
-def _moved(
+def _moved(move: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """A container stays the same object unless it holds a tensor that moves, since callees may add to it."""
+    if isinstance(value, torch.Tensor):
+        return move(value) if value.is_cuda else value
+    if type(value) in (list, tuple):
+        items = [_moved(move, each) for each in value]
+        return value if all(map(operator.is_, items, value)) else type(value)(items)
+    return value
+
+
+def _moved_arguments(
     move: Callable[[torch.Tensor], torch.Tensor], args: Any, kwargs: Mapping[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
-    """A container stays the same object unless it holds a tensor that moves, since callees may add to it."""
-
-    def moved(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return move(value) if value.is_cuda else value
-        if type(value) in (list, tuple):
-            items = [moved(each) for each in value]
-            return value if all(map(operator.is_, items, value)) else type(value)(items)
-        return value
-
-    return moved(tuple(args)), {name: moved(each) for name, each in kwargs.items()}
+    return _moved(move, tuple(args)), {name: _moved(move, each) for name, each in kwargs.items()}
 
 
 def _written_by(func: Any, args: Any, kwargs: Mapping[str, Any]) -> list[torch.Tensor]:

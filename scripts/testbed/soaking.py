@@ -150,7 +150,7 @@ def _run(
     if not all(each["finite"] for each in found):
         return "WRONG: not finite"
     if found == expected:
-        return "finished"
+        return "finished in pieces" if struck == "out of memory" else "finished"
     # After running out of memory a stage may go on in another way, which moves the last bits.
     stages = server.get(f"/stagehand/runs/{run.prompt_id}")["stages"] if struck else []
     cut = {each["kind"] for each in stages if each["way"] != "whole"}

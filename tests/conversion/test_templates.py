@@ -21,7 +21,7 @@ from testbed.templates import STOCK_LOADER, graphs_of, local_templates, nodes_of
 pytestmark = pytest.mark.cpu_only
 
 # By ComfyUI's version, as docs/conversion.md gives them.
-FREE_OF_STOCK = {"0.3.75": 221, "0.33.0": 240}
+FREE_OF_STOCK = {"0.3.75": 219, "0.33.0": 240}
 
 
 @pytest.fixture(scope="module")

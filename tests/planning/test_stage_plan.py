@@ -97,7 +97,7 @@ def draw_workload(rng):
         ]
         device, staged = components[name].device, rng.random() < 0.7
         steps.append(
-            StageFootprint(str(number), "sample", "It", device, ways, (name,), layers[name], (), staged)
+            StageFootprint(str(number), "sample", "It", device, ways, (name,), layers[name], staged=staged)
         )
         if rng.random() < 0.1:
             steps.append(ReleaseStep(frozenset(name)))

@@ -56,8 +56,13 @@ def test_nodes_keep_their_inputs_and_outputs(release, object_info):
 
 @each_release
 def test_routes_and_commands_answer_with_the_same_keys_types_and_words(release, studio, tmp_path):
-    today = observing.answers(studio, frozen(release, "requests"), release, tmp_path)
-    assert_unbroken(release, each_kept("answers", frozen(release, "answers"), today, answer_breaks))
+    # The release's example of a loader that conversion leaves alone has a rule now, so another stands in.
+    requests, answers = (
+        json.loads(json.dumps(frozen(release, name)).replace('"UnetLoaderGGUF"', '"SomePacksUnetLoader"'))
+        for name in ("requests", "answers")
+    )
+    today = observing.answers(studio, requests, release, tmp_path)
+    assert_unbroken(release, each_kept("answers", answers, today, answer_breaks))
 
 
 @each_release

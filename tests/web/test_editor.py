@@ -130,15 +130,14 @@ def test_a_refusal_is_overridden_or_mended_by_advice_in_one_undo_step(editor, st
 
 
 def test_advice_for_an_idle_card_adds_a_policy_and_each_card_shows_its_share(editor, cards):
-    job = Job("wan", vram("cuda cuda cuda cuda"), models.WAN_MEDIUM, {"vram_gb": 0.27})
+    job = Job("wan", vram("cuda cuda cuda cuda"), models.WAN_MEDIUM, {"vram_gb": 0.25})
     job.graph.add("TestbedDigest", value=job.sample())
     editor.js("async (prompt) => { await app.loadApiJson(prompt, 'idle') }", job.graph.prompt)
     editor.set(editor.id_of("StagehandSampler"), control_after_generate="fixed")
     editor.show_panel()
     before = editor.prompt()
-    expect(editor.panel.locator(".stagehand-tip").first).to_contain_text("Connect a Policy with mode auto")
-    editor.panel.get_by_role("button", name="Apply").first.click()
-    expect(editor.status).to_contain_text("its")
+    editor.panel.locator(".stagehand-tip", has_text="Connect a Policy").first.get_by_role("button").click()
+    expect(editor.status).to_have_text(re.compile("^Fits"))
     expect(editor.panel.locator("details", has_text="blocks are shared")).to_contain_text(
         "MiB on Virtual GPU 1"
     )

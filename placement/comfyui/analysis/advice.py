@@ -95,7 +95,7 @@ class _Adviser:
             return
         if len(plan.machine.visible) > 1:
             helpful = self._helpful(remedies, self._now, None)
-            self.advice[:0] = [Advice(f"{_sentence([each])}. {gain}", each.changes) for each, gain in helpful]
+            self.advice += [Advice(f"{_sentence([each])}. {gain}", each.changes) for each, gain in helpful]
             cause = "A card is idle while the model samples."
         else:
             shown = with_all_cards_shown(plan.machine)

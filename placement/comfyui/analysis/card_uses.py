@@ -13,6 +13,7 @@ from ...planning.plan import Plan, PlannedStage
 from ...planning.rates import RateBook
 from ...planning.run_plan import plan_run
 from ...planning.timing import total_of
+from ...planning.verdict import Verdict
 from ...policy import Mode
 from ..build.environment import Environment
 
@@ -46,7 +47,7 @@ def plan_with_other_cards(environment: Environment, workload: Workload, rates: R
     alone = best = planned({})
     chosen: Uses = {}
     free = [each for each in models if each.is_free and _others_for(environment, each, CardUse.LEND).lending]
-    for use in _worth_trying([stage for stage in alone.stages if _is_of(stage, free)], alone):
+    for use in _worth_trying([stage for stage in alone.stages if _is_of(stage, free)]):
         uses = {each.id: _others_for(environment, each, use) for each in free}
         plan = planned(uses)
         if _is_better(plan, best, alone):
@@ -94,10 +95,10 @@ def _is_of(stage: PlannedStage, models: list[ComponentFootprint]) -> bool:
     return any(stage.footprint.components[:1] == (each.id,) for each in models)
 
 
-def _worth_trying(stages: list[PlannedStage], alone: Plan) -> Iterator[CardUse]:
+def _worth_trying(stages: list[PlannedStage]) -> Iterator[CardUse]:
     if any(map(_disk_bytes, stages)):
         yield CardUse.LEND
-    if stages and (not alone.valid or any(each.streamed_bytes for each in stages)):
+    if any(each.streamed_bytes or each.verdict not in (Verdict.FITS, Verdict.UNKNOWN) for each in stages):
         yield CardUse.SPLIT
     if any(each.working.way is not Way.WHOLE and not each.footprint.parallel_obstacle for each in stages):
         yield CardUse.PARALLEL

@@ -119,7 +119,7 @@ def test_loras_controlnets_vision_models_and_upscalers_are_counted(comfy, models
         "lora",
     ]
     assert stage(found, "upscale")["title"] == f"Upscaling to 96{BY}96"
-    assert stage(found, "vision")["estimate"] == stage(found, "upscale")["estimate"] == "formula"
+    assert [stage(found, kind)["estimate"] for kind in ("vision", "upscale")] == ["unknown", "traced"]
 
 
 def test_sizes_pass_through_primitives_and_latent_upscales(comfy):

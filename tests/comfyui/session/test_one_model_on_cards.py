@@ -5,14 +5,30 @@ import threading
 import comfy.model_management as management
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 import virtual_gpu
+from comfyui_stagehand.placement.planning.blocks import blocks_of
+from comfyui_stagehand.placement.runtime.crossing import Crossing
 from comfyui_stagehand.placement.units import MIB
 from harness import Failed
-from jobs import DISK, RAM, STOCK, Job, add_auxiliary, add_loader, bytes_read, held_bytes, staged_models, vram
+from jobs import (
+    DISK,
+    RAM,
+    RESIDENT,
+    STOCK,
+    Job,
+    add_auxiliary,
+    add_loader,
+    bytes_read,
+    held_bytes,
+    staged_models,
+    vram,
+)
 from plans import codes, plan, report, stage
 from servers import serving, with_digest
 from testbed import architectures, gguf_files, models
+from testbed.transformer_families import TESTED, call
 
 SPLIT, PARALLEL = {"mode": "split"}, {"mode": "parallel"}
 EASY_CACHE = {"reuse_threshold": 0.0, "start_percent": 0.0, "end_percent": 1.0, "verbose": False}
@@ -125,10 +141,29 @@ def test_a_unet_with_a_controlnet_is_split(comfy, machine, control_settings):
     assert stage(report(comfy), "sample")["weights_mb"][machine.cards[1].uuid] > 0
 
 
-def test_flux_whose_blocks_write_into_their_arguments_is_split(comfy, machine):
-    expected = comfy.digest(*Job("flux", DISK).latent())
-    assert comfy.digest(*Job("flux", None, policy=SPLIT).latent()) == expected
-    assert held_bytes(models.FLUX).keys() >= {"cuda:0", "cuda:1"}
+@pytest.mark.parametrize("name", TESTED)
+def test_each_family_gives_the_same_bits_with_every_other_block_on_another_card(comfy, machine, name):
+    first, second = (card.device for card in machine.cards)
+    model, inputs = TESTED[name].build(narrow=True).to(first), TESTED[name].inputs(1, 3, 5, 7, torch.float32)
+    inputs = tree_map_only(torch.Tensor, lambda each: each.to(first), inputs)
+    layers = {label: each for label, each in model.named_modules() if each._parameters}
+    with torch.inference_mode():
+        expected = call(model, inputs)[0]
+        cards = dict.fromkeys(layers.values(), first)
+        for block in list(blocks_of(list(layers)))[::2]:
+            cards |= dict.fromkeys(model.get_submodule(block).to(second).modules(), second)
+        before = machine.cards[1].bytes_received
+        with Crossing(first).on(cards):
+            found = call(model, inputs)[0]
+    assert found.to(first).equal(expected) and machine.cards[1].bytes_received > before
+
+
+def test_a_module_on_another_card_still_writes_into_its_argument(machine):
+    first, second = (card.device for card in machine.cards)
+    relu, x = torch.nn.ReLU(inplace=True), torch.tensor([-1.0, 2.0], device=first)
+    with torch.inference_mode(), Crossing(first).on({relu: second}):
+        assert relu(x).device == second and x.tolist() == [0, 2]
+        assert relu(x.sub_(1)).tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("policy", [SPLIT, PARALLEL], ids=["split", "parallel"])
@@ -306,3 +341,12 @@ def test_a_stock_controlnet_under_dynamic_vram_goes_from_card_to_card(comfy, mac
         first = run("cuda", 1)
         assert run("second", 2) != first == run("cuda", 1) == run("second", 1)
         comfy._forget_models()
+
+
+def test_auto_splits_a_model_that_must_be_resident_and_fits_no_card(comfy, machine):
+    def job(policy):
+        return Job("wan", RESIDENT, models.WAN_MEDIUM, {"vram_gb": 0.25}, policy=policy).latent()
+
+    assert codes(plan(*job(None))["blockers"]) == ["vram"]
+    found = plan(*job({}))
+    assert (found["verdict"], stage(found, "sample")["card_use"], found["warnings"]) == ("fits", "split", [])
