@@ -122,6 +122,11 @@ def pause_allocation_graph() -> AbstractContextManager[object]:
     return pause()
 
 
+def drop_allocation_graph() -> None:
+    """ComfyUI keeps one for each thread, and drops only its own thread's."""
+    getattr(getattr(comfy, "model_prefetch", None), "cleanup_malloc_graph", int)()
+
+
 def metadata(file: WeightFile) -> dict[str, str] | None:
     return dict(file.header.metadata) if file.header.metadata else None
 

@@ -118,7 +118,9 @@ def upscale(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> lis
     frames, height, width, channels = image.shape
     scale = int(model.twin.built.stock.scale)
     shape = (frames, height * scale, width * scale, channels)
-    tile = builder.counted_already((1, channels, min(height, _UPSCALE_TILE), min(width, _UPSCALE_TILE)))
+    tile = builder.counted_already(
+        (1, min(channels, 3), min(height, _UPSCALE_TILE), min(width, _UPSCALE_TILE))
+    )
     footprint = describe_pass(model.twin, model.footprint.device, ModelCall.of((tile,), {}))
     one, result_bytes = next(iter(footprint.ways)), float_bytes(shape)
     image_bytes = 0 if model.footprint.device == CPU else float_bytes(image.shape)

@@ -17,6 +17,7 @@ def control_chain(twins: Sequence[Twin], model: Any, x: torch.Tensor) -> Any:
         channels = (x.shape[1] if control.latent_format else 3) + control.concat_mask
         sizes = [size * control.compression_ratio for size in x.shape[2:]]
         control.cond_hint = torch.zeros(x.shape[0], channels, *sizes, dtype=twin.built.compute_dtype)
+        control.cond_hints = {tuple(x.shape[2:4]): control.cond_hint}  # where versions after 0.33 look
         control.pre_run(model, float)
         control.timestep_range = None
         control.get_control = without_loading(control.get_control)

@@ -118,11 +118,12 @@ class _Announcer:
             has_foreign_attention=has_foreign_attention(options.get("transformer_options", {})),
         )
         footprint = describe_pass(Twin(self._recipe, SESSION.caches), patcher.load_device, work)
+        has_clones = patcher.get_additional_models_with_key("multigpu")  # which have the other cards
         return AnnouncedPass(
             footprint,
             stock_companions_of(guider),
             companions,
-            other_cards=patcher.residency.other_cards,
+            other_cards=None if has_clones else patcher.residency.other_cards,
             is_plain=work.is_plain and not companions,
         )
 

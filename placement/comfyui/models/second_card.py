@@ -16,7 +16,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from ...planning.several_cards import Share
-from ..compat import is_out_of_memory
+from ..compat import drop_allocation_graph, is_out_of_memory
 from ..memory import on_device
 from ..session.activation import activate
 from ..session.managed import AnnouncedPass
@@ -62,6 +62,8 @@ class SecondCard:
         return None
 
     def close(self) -> None:
+        if self._share:
+            self._worker.submit(drop_allocation_graph)
         self._worker.shutdown()
         self._rest()
 

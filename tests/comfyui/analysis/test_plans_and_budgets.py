@@ -200,7 +200,7 @@ def test_a_stage_checks_again_when_it_starts(comfy, machine):
 @pytest.mark.cpu_only
 @pytest.mark.falls_back
 @pytest.mark.parametrize(
-    "part", ["analysis.analyzer.plan_run", "analysis.analyzer.walk", "models.diffusion.describe_pass"]
+    "part", ["analysis.card_uses.plan_run", "analysis.analyzer.walk", "models.diffusion.describe_pass"]
 )
 def test_a_fault_in_the_analyzer_never_blocks_a_run(comfy, monkeypatch, caplog, part):
     expected = comfy.reference(*Job("wan", STOCK).picture())
