@@ -1,5 +1,6 @@
 """One diffusion model on several virtual cards: lent memory, split blocks, and a condition on each."""
 
+import gc
 import threading
 
 import comfy.model_management as management
@@ -252,6 +253,8 @@ def failing(card, error, after):
 )
 @pytest.mark.parametrize("policy", [SPLIT, PARALLEL], ids=["split", "parallel"])
 def test_a_fault_on_either_card_leaves_nothing_on_any(comfy, machine, policy, error):
+    gc.collect()
+    before = [card.used for card in machine.cards]  # some of ComfyUI's models cache a table for good
     expected = comfy.reference(*unbatched(Job("wan", STOCK).with_lora()))
     job = unbatched(Job("wan", vram("cpu cpu cuda cuda"), policy=policy).with_lora())
     for card, after in ((card, after) for card in machine.cards for after in (0, 9, 30)):
@@ -263,7 +266,8 @@ def test_a_fault_on_either_card_leaves_nothing_on_any(comfy, machine, policy, er
     assert comfy.digest(*job) == expected
     with torch.inference_mode():
         management.unload_all_models()
-    assert [card.used for card in machine.cards] == [0, 0]
+    gc.collect()  # as the server does after a run or /free; an error's frames hold a step's tensors
+    assert [card.used for card in machine.cards] == before
 
 
 @pytest.mark.parametrize("how", ["free", "release"])
