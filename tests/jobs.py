@@ -89,20 +89,24 @@ class Job:
         self.model = self.graph.add(node_type, model=self.model, **inputs)[0]
         return self
 
+    def changed(self, change):
+        """Gives `change` a clone of the model to patch."""
+
+        def patch(model):
+            change(model := model.clone())
+            return model
+
+        self.model = call(self.graph, self.model, patch)[0]
+        return self
+
     def each_step(self, function):
         """Calls `function` before every pass of the diffusion model."""
 
-        def wrap(model):
-            def wrapper(apply_model, inputs):
-                function()
-                return apply_model(inputs["input"], inputs["timestep"], **inputs["c"])
+        def wrapper(apply_model, inputs):
+            function()
+            return apply_model(inputs["input"], inputs["timestep"], **inputs["c"])
 
-            model = model.clone()
-            model.set_model_unet_function_wrapper(wrapper)
-            return model
-
-        self.model = call(self.graph, self.model, wrap)[0]
-        return self
+        return self.changed(lambda model: model.set_model_unet_function_wrapper(wrapper))
 
     def conditioning(self, text="a red fox"):
         add = self.graph.add

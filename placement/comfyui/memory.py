@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import comfy.model_management as management
 import torch
@@ -16,6 +16,14 @@ from ..units import MIB
 from . import compat
 
 MORE_THAN_ANY_DEVICE = 1e20  # but less than what ComfyUI asks for to unload everything
+
+
+class _FreeParts(NamedTuple):
+    """What ComfyUI takes to be free on a card."""
+
+    unreserved_bytes: int
+    cached_bytes: int
+    overlooked_bytes: int
 
 
 def survey() -> Machine:
@@ -45,24 +53,25 @@ def card_reserve_bytes(policy: Policy | None = None) -> int:
 
 
 def free_card_bytes(device: torch.device) -> int:
-    return int(management.get_free_memory(device)) - overlooked_bytes(device)
+    parts = _free_parts(device)
+    return parts.unreserved_bytes + parts.cached_bytes
 
 
 def overlooked_bytes(device: torch.device) -> int:
     """What other programs hold of the memory that ComfyUI takes to be free. On Windows CUDA misses them."""
-    if (by_driver := cards.free_by_driver(device)) is None:
-        return 0
-    return max(0, _unreserved_by_torch(device) - by_driver)
+    return _free_parts(device).overlooked_bytes
 
 
 def unreserved_bytes(device: torch.device) -> int:
     """What no program has taken of a card, not even for torch's cache."""
-    return _unreserved_by_torch(device) - overlooked_bytes(device)
+    return _free_parts(device).unreserved_bytes
 
 
-def _unreserved_by_torch(device: torch.device) -> int:
-    free_bytes, cached_bytes = management.get_free_memory(device, torch_free_too=True)
-    return int(free_bytes - cached_bytes)
+def _free_parts(device: torch.device) -> _FreeParts:
+    free_bytes, cached_bytes = map(int, management.get_free_memory(device, torch_free_too=True))
+    by_torch, by_driver = free_bytes - cached_bytes, cards.free_by_driver(device)
+    unreserved = by_torch if by_driver is None else min(by_torch, by_driver)
+    return _FreeParts(unreserved, cached_bytes, by_torch - unreserved)
 
 
 def free_memory(device: torch.device, size_bytes: float, keep: Callable[[Any], object]) -> None:

@@ -165,7 +165,7 @@ class Binder:
             for slot, value in self._visiting[layer].items():
                 slot.bind(value)
             self._last_taken = None
-            self._loans.drop_pointers()
+            self._loans.expire_pointers()
         elif args and (table := layer.table()):
             with self.stopwatch.timing(table.device):
                 wanted, positions = args[0].unique(return_inverse=True)
@@ -183,6 +183,7 @@ class Binder:
 
     def _visit(self, layer: Layer, slots: list[Slot], args: tuple[Any, ...]) -> None:
         """Begins a visit to the layer, or goes on with one, and ends those that are over."""
+        self._loans.drop_expired()
         if layer not in self._held or layer not in self._visiting:
             self._order.ran(layer.name, layer.is_bank)
         for other in list(self._visiting):

@@ -13,6 +13,7 @@ class Loans:
     def __init__(self) -> None:
         self._storages: dict[Layer, list[weakref.ref[torch.UntypedStorage]]] = {}
         self._pointed_to: list[torch.Tensor] = []
+        self._expiring = 0  # so many of the first of them
 
     def lend(self, layer: Layer, values: torch.Tensor) -> torch.Tensor:
         """The same memory under a storage of its own, which lives as long as any view or DLPack capsule."""
@@ -26,11 +27,16 @@ class Loans:
         return any(map(_is_alive, self._storages.get(layer, ())))
 
     def keep_for_pointer(self, values: torch.Tensor) -> None:
-        """Nothing shows when a bare pointer is done with, so its tensor stays until `drop_pointers`."""
+        """Nothing shows when a bare pointer is done with, so its tensor stays until it has expired."""
         self._pointed_to.append(values)
 
-    def drop_pointers(self) -> None:
-        self._pointed_to.clear()
+    def expire_pointers(self) -> None:
+        """Has the next `drop_expired` drop those that are kept now."""
+        self._expiring = len(self._pointed_to)
+
+    def drop_expired(self) -> None:
+        del self._pointed_to[: self._expiring]
+        self._expiring = 0
 
     def forget(self, layer: Layer) -> None:
         self._storages.pop(layer, None)

@@ -38,11 +38,13 @@ class CrawlWatch:
         """A pass without steps is one step."""
         if not self._is_on:
             return
-        seconds, expected_s = self._now() - self._start_s, self._expected_s()
+        seconds = self._now() - self._start_s
+        # The plan's time is a simulation, so it comes last.
+        if seconds > _LEAST_DELAY_S and unreserved_bytes(self._device) < _FULL_BYTES:
+            expected_s = self._expected_s()
+            if expected_s and seconds > max(_SLOWNESS * expected_s, expected_s + _LEAST_DELAY_S):
+                self._tell(seconds / expected_s)
         self._steps_s.append(seconds)
-        is_slow = expected_s and seconds > max(_SLOWNESS * expected_s, expected_s + _LEAST_DELAY_S)
-        if is_slow and unreserved_bytes(self._device) < _FULL_BYTES:
-            self._tell(seconds / expected_s)
 
     def _now(self) -> float:
         return time.perf_counter() - self._current.activation_s

@@ -17,7 +17,6 @@ from comfy.model_patcher import ModelPatcher
 from comfyui_stagehand.placement.comfyui.estimate import prefix_cache
 from comfyui_stagehand.placement.comfyui.session.state import SESSION
 from comfyui_stagehand.placement.units import MIB
-from harness import call
 from jobs import DISK, PLACEMENTS, RAM, RESIDENT, STOCK, Job
 from plans import codes, plan, report, stage
 from testbed import models
@@ -38,15 +37,6 @@ def sampled(job, slicing=None, shape="1 16 3 10 14"):
     if slicing:
         job.graph.prompt[sampler.id]["inputs"]["slicing"] = slicing
     return job.graph, sampler
-
-
-def changed(job, change):
-    def patch(model):
-        change(model := model.clone())
-        return model
-
-    job.model = call(job.graph, job.model, patch)[0]
-    return job
 
 
 def nearby_attention(q, k, v, heads, mask=None, **options):
@@ -107,7 +97,7 @@ def chosen_attention(monkeypatch):
 
 def configured(settings, **options):
     patches = {f"{ATTENTION}.config": ("config", (NEARBY,))}
-    return changed(Job("wan", settings, **options).with_lora(), lambda model: model.add_patches(patches))
+    return Job("wan", settings, **options).with_lora().changed(lambda model: model.add_patches(patches))
 
 
 def test_a_config_patch_gives_stocks_result_and_comes_off_again(comfy, chosen_attention):
@@ -193,7 +183,7 @@ def test_a_workflows_own_choice_for_the_prefix_cache_stands(comfy, prefix):
         model.model_options["transformer_options"]["qwen_image21_cache"] = {"device": "cpu"}
 
     stores = prefix()
-    comfy.run(*sampled(changed(Job("wan", DISK), keep_in_ram)))
+    comfy.run(*sampled(Job("wan", DISK).changed(keep_in_ram)))
     assert set(stores) == {"cpu"}
 
 
@@ -291,7 +281,7 @@ def test_a_patch_that_sets_weights_of_another_shape_gives_stocks_result(comfy, m
     forward = wan.WanAttentionBlock.forward
     monkeypatch.setattr(wan.WanAttentionBlock, "forward", scaled_by_width)  # as models do, it reads a shape
     monkeypatch.setattr(stock_lora, "calculate_weight", calculate_weight)
-    expected = comfy.digest(*changed(Job("wan", STOCK), narrower).latent())
+    expected = comfy.digest(*Job("wan", STOCK).changed(narrower).latent())
     for settings in PLACEMENTS.values():
-        assert comfy.digest(*changed(Job("wan", settings), narrower).latent()) == expected
+        assert comfy.digest(*Job("wan", settings).changed(narrower).latent()) == expected
     assert comfy.digest(*Job("wan", DISK).latent()) == comfy.digest(*Job("wan", STOCK).latent()) != expected

@@ -9,7 +9,7 @@ from comfyui_stagehand.placement.comfyui.estimate import sampling
 from comfyui_stagehand.placement.runtime.slot import Slot
 from comfyui_stagehand.placement.slices.evaluator import Slices
 from comfyui_stagehand.placement.units import GIB, MIB
-from harness import Failed, call
+from harness import Failed
 from jobs import DISK, PLACEMENTS, RAM, RESIDENT, STOCK, Job, bytes_read, held_bytes
 from plans import codes, plan, report, stage
 from testbed import architectures, gguf_files, models
@@ -51,15 +51,6 @@ def assert_close(cards, found, expected):
 
 def way(comfy):
     return stage(report(comfy), "sample")["way"]
-
-
-def with_options(job, change):
-    def patch(model):
-        change(model := model.clone())
-        return model
-
-    job.model = call(job.graph, job.model, patch)[0]
-    return job
 
 
 @pytest.mark.parametrize("file", [models.WAN, models.WAN_FP8, models.WAN_FP8_SCALED, "wan.gguf"])
@@ -214,9 +205,7 @@ def test_a_block_patch_of_another_node_is_followed(comfy, cards):
 
     def run(slicing):
         kept.clear()
-        job = with_options(
-            Job("wan", RAM), lambda m: m.set_model_patch_replace(cached, "dit", "double_block", 0)
-        )
+        job = Job("wan", RAM).changed(lambda m: m.set_model_patch_replace(cached, "dit", "double_block", 0))
         graph, sampler = sampled(job, slicing, steps=4)
         graph.prompt[sampler.id]["inputs"]["cfg"] = 1.0
         return comfy.run(graph, sampler)["samples"]
@@ -235,7 +224,7 @@ def test_attention_that_goes_by_position_gets_all_queries(comfy, cards):
         def change(model):
             model.model_options["transformer_options"]["optimized_attention_override"] = banded
 
-        return with_options(Job("wan", RAM), change)
+        return Job("wan", RAM).changed(change)
 
     whole = samples(comfy, job(), "never")
     assert_close(cards, samples(comfy, job(), "always"), whole)
@@ -249,9 +238,7 @@ def test_a_patch_with_a_kernel_of_its_own_runs_whole_and_says_so(comfy, caplog):
         return extra["original_block"](args)
 
     def job():
-        return with_options(
-            Job("wan", DISK), lambda m: m.set_model_patch_replace(raw, "dit", "double_block", 1)
-        )
+        return Job("wan", DISK).changed(lambda m: m.set_model_patch_replace(raw, "dit", "double_block", 1))
 
     whole = samples(comfy, job(), "never", steps=1)
     assert decibels(samples(comfy, job(), "always", steps=1), whole) > 35
@@ -283,9 +270,7 @@ def test_a_controlnets_results_are_added_to_the_slices(comfy):
                 inputs["input"], inputs["timestep"], **inputs["c"] | {"control": {"input": [residual]}}
             )
 
-        job = with_options(
-            Job("flux", RAM), lambda model: model.set_model_unet_function_wrapper(with_control)
-        )
+        job = Job("flux", RAM).changed(lambda model: model.set_model_unet_function_wrapper(with_control))
         return samples(comfy, job, slicing, "1 16 6 10")
 
     whole = run("never", 1)

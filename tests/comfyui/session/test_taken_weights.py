@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import weakref
 
 import comfy.ldm.wan.model as wan
 import pytest
@@ -11,6 +12,7 @@ from comfy import ops, quant_ops
 from comfy.ops import cast_bias_weight
 
 from comfyui_stagehand.placement.comfyui.session.state import SESSION
+from comfyui_stagehand.placement.runtime.loans import Loans
 from comfyui_stagehand.placement.runtime.stream import Stream
 from comfyui_stagehand.placement.tracing.tracer import Tracer
 from comfyui_stagehand.placement.units import MIB
@@ -128,6 +130,28 @@ def test_a_weight_that_is_kept_is_never_overwritten(comfy, fused, hooked):
     name = fused(keeping)
     comfy.run(*Job("wan", DISK, name).latent(steps=1))
     assert len(kept) == BLOCKS and all(torch.equal(*pair) for pair in kept)
+
+
+def test_a_pointer_to_a_norms_weight_outlasts_the_next_linear_layer(comfy, monkeypatch):
+    kept, alive, keep, attend = [], [], Loans.keep_for_pointer, wan.WanSelfAttention.forward
+
+    def noting(loans, values):
+        kept.append(weakref.ref(values))
+        keep(loans, values)
+
+    def pointing(attention, x, *args, **kwargs):
+        if type(x) is torch.Tensor:
+            attention.norm_q.weight.data_ptr()
+            for layer in (attention.k, attention.v):
+                layer(x)
+                alive.append(kept[-1]() is not None)
+        return attend(attention, x, *args, **kwargs)
+
+    monkeypatch.setattr(Loans, "keep_for_pointer", noting)
+    monkeypatch.setattr(wan.WanSelfAttention, "forward", pointing)
+    narrow = {f"{tier}_dtype": "float8_e4m3fn" for tier in ("offload", "onload", "preparing")}
+    comfy.run(*Job("wan", DISK | narrow).latent(steps=1))
+    assert alive[:2] == [True, False]
 
 
 @pytest.mark.skipif(not hasattr(ops, "linear_input_act"), reason="this ComfyUI has no fused INT8 layers")
