@@ -248,6 +248,7 @@ def _level(server: ComfyServer) -> Level:
     picture = Picture("wan", models.WAN, False, 32)
     for number, staged_nodes in enumerate((False, True)):
         server.run(_graph(picture, Placement("disk disk disk", staged_nodes), (1 << 29) + number))
+    server.post("/history", {"clear": True})  # ComfyUI keeps 10,000 prompts there
     time.sleep(2)  # ComfyUI collects garbage after it says that it is done
     process = psutil.Process(server.pid)
     files = process.num_fds() if hasattr(process, "num_fds") else len(process.open_files())
