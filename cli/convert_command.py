@@ -14,12 +14,13 @@ from .output import say, say_json
 
 
 def add_to(commands: Any) -> None:
-    parser = shared.add_command(commands, "convert", "put a workflow on Stagehand's nodes", run)
+    parser = shared.add_command(commands, "convert", "put a workflow on Stagehand's nodes, or back", run)
     shared.add_workflow(parser)
     parser.add_argument(
         "-o", "--output", type=Path, metavar="FILE", help="a new file; default: standard output"
     )
     parser.add_argument("--api", action="store_true", help="give API format, also for an editor workflow")
+    parser.add_argument("--to-stock", action="store_true", help="convert back to ComfyUI's own nodes")
     shared.add_server(parser)
 
 
@@ -28,7 +29,9 @@ async def run(options: argparse.Namespace) -> int:
     key = "prompt" if options.api or saved.workflow is None else "workflow"
     async with connect(options.server) as client:
         graph = await saved.api_graph(client) if key == "prompt" else saved.workflow
-        answer = await client.ask("/stagehand/convert", {key: graph})
+        answer = await client.ask(
+            "/stagehand/convert", {key: graph, "to": "stock" if options.to_stock else "stagehand"}
+        )
     if options.output:
         _write(options.output, answer[key])
     if options.json:
@@ -38,6 +41,8 @@ async def run(options: argparse.Namespace) -> int:
         say_json(answer[key])
     for each in answer["skipped"]:
         say(f"Node {each['node_id']} stays. {each['reason']}", sys.stderr)
+    for each in answer.get("notes", ()):
+        say(f"Node {each['node_id']}: {each['reason']}", sys.stderr)
     return 0
 
 

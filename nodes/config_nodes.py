@@ -17,7 +17,7 @@ _TIERS = {
     Tier.COMPUTATION: ("cuda", "Where each layer runs."),
 }
 _DEVICE_HELP = "cuda is the Policy's card or the main one, second the largest other, disk the model's file."
-_DTYPE_HELP = "disk is the file's dtype and auto is ComfyUI's choice."
+_DTYPE_HELP = "auto gives stock's picture, and disk is the file's dtype. Others can change the picture."
 _MERGE_INPUTS = [f"model_config_{number}" for number in range(1, 9)]
 
 
@@ -33,9 +33,7 @@ class VRAMConfigNode(io.ComfyNode):
             inputs.append(
                 io.Combo.Input(f"{tier.value}_device", devices, default=default, tooltip=device_tip)
             )
-            inputs.append(
-                io.Combo.Input(f"{tier.value}_dtype", [*DTYPES], default="bfloat16", tooltip=dtype_tip)
-            )
+            inputs.append(io.Combo.Input(f"{tier.value}_dtype", [*DTYPES], default="auto", tooltip=dtype_tip))
         return io.Schema(
             node_id="StagehandVRAMConfig",
             display_name="VRAM Config",
@@ -46,11 +44,13 @@ class VRAMConfigNode(io.ComfyNode):
         )
 
     @classmethod
-    def validate_inputs(
+    async def validate_inputs(
         cls, offload_device: str, onload_device: str, preparing_device: str, computation_device: str
     ) -> bool:
-        # Naming them lets UUIDs and other spellings past ComfyUI's list check. A message from here would
-        # be repeated for each one, so the plan gives it.
+        # Naming them lets UUIDs and other spellings past ComfyUI's list check. A message that is returned
+        # would be repeated for each one.
+        if isinstance(verdict := await validation.settings_verdict(), str):
+            raise StagehandError(verdict)
         return True
 
     @classmethod
@@ -107,7 +107,7 @@ class ModelConfigNode(io.ComfyNode):
     async def validate_inputs(cls, file: str | None) -> bool | str:
         # None: another node supplies the name.
         if file is None or SESSION.folders.matches(str(file)) or not await validation.is_needed():
-            return True
+            return await validation.settings_verdict()
         return missing_message(str(file))
 
     @classmethod

@@ -2,6 +2,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..placement.comfyui.analysis import validation
 from ..placement.policy import DEFAULT_RESERVE_MB, Mode, Policy
 from . import sockets
 
@@ -79,8 +80,8 @@ class PolicyNode(io.ComfyNode):
         )
 
     @classmethod
-    def validate_inputs(cls, primary_device: str = "main") -> bool:
-        return True  # naming it lets UUIDs past ComfyUI's list check
+    async def validate_inputs(cls, primary_device: str = "main") -> bool | str:
+        return await validation.settings_verdict()  # naming it lets UUIDs past ComfyUI's list check
 
     @classmethod
     def execute(cls, **inputs: Any) -> io.NodeOutput:

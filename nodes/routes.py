@@ -17,7 +17,8 @@ from ..placement.comfyui.checking import interface
 from ..placement.comfyui.checking.relied_on import Feature
 from ..placement.comfyui.memory import survey
 from ..placement.comfyui.session.state import KEPT_REPORTS, SESSION
-from ..placement.conversion import api_graph, editor_graph
+from ..placement.conversion import api_graph, editor_graph, editor_restoring
+from ..placement.conversion.rules import Skipped
 from ..placement.devices import machine_json
 from ..placement.errors import StagehandError
 from ..placement.units import MIB, size_text
@@ -100,14 +101,24 @@ def _analysis(body: bytes) -> dict[str, Any]:
 
 def _conversion(body: bytes) -> dict[str, Any]:
     request = _parsed(body, "prompt", "workflow")
-    key, module = ("prompt", api_graph) if "prompt" in request else ("workflow", editor_graph)
-    converted, skipped = module.convert(request[key], this_install())
-    return {key: converted, "skipped": [asdict(each) for each in skipped]}
+    key, to = "prompt" if "prompt" in request else "workflow", request.get("to", "stagehand")
+    if to not in ("stagehand", "stock"):
+        raise StagehandError(f'to is {to!r:.40}. Give "stagehand" or "stock".')
+    notes: list[Skipped] = []
+    if to == "stock":
+        restore = api_graph.restore if key == "prompt" else editor_restoring.restore
+        converted, skipped, notes = restore(request[key], this_install())
+    else:
+        converted, skipped = (api_graph if key == "prompt" else editor_graph).convert(
+            request[key], this_install()
+        )
+    return {key: converted, "skipped": list(map(asdict, skipped)), "notes": list(map(asdict, notes))}
 
 
 async def _run(request: web.Request) -> web.Response:
     if report := SESSION.reports.get(request.match_info["prompt_id"]):
-        return web.json_response(report.to_json())
+        stage = run.stage if (run := SESSION.run) and run.report is report else None
+        return web.json_response({**report.to_json(), "current": stage and stage.so_far()})
     message = f"No such run. Reports are kept for the last {KEPT_REPORTS} that ran a Stagehand stage."
     return _error(404, message)
 

@@ -10,9 +10,15 @@ class StagehandError(RuntimeError):
     def __init__(self, message: str, code: str = "bad_setting") -> None:
         super().__init__(message)
         self.code = code
+        self.setting: object = None  # the VRAM Config or ModelConfig to mend, if it is one
 
     def prefixed(self, prefix: str) -> "StagehandError":
-        return StagehandError(prefix + str(self), self.code)
+        return StagehandError(prefix + str(self), self.code).about(self.setting)
+
+    def about(self, setting: object) -> "StagehandError":
+        """The first to name a setting knows best."""
+        self.setting = self.setting or setting
+        return self
 
 
 @dataclass(frozen=True)

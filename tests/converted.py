@@ -8,7 +8,7 @@ def unnumbered(prompt, kept_ids):
         inputs = {
             name: value(each)
             for name, each in prompt[node_id]["inputs"].items()
-            if DEFAULTS.get(name, ...) != each
+            if DEFAULTS.get(name, ...) != each and (name, each) != ("device", "default")
         }
         return prompt[node_id]["class_type"], inputs
 

@@ -1,12 +1,24 @@
-"""Converting a graph in API format."""
+"""Converting a graph in API format, to Stagehand's nodes and back."""
 
 import copy
 import itertools
 from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..graph_format import check_api_graph, is_link
-from .rules import Moved, NewNode, OldNode, Replacement, Skipped, Stays, is_of_interest, replacement_for
+from . import restoring
+from .rules import (
+    ORIGIN,
+    Moved,
+    NewNode,
+    OldNode,
+    Replacement,
+    Skipped,
+    Stays,
+    is_of_interest,
+    replacement_for,
+)
 from .shapes import Install
 
 Graph = dict[str, dict[str, Any]]
@@ -21,13 +33,8 @@ def convert(graph: Any, install: Install, marks_added: bool = False) -> tuple[Gr
     """
     check_api_graph(graph)
     graph = copy.deepcopy(graph)
-    links: dict[str, list[list[Any]]] = defaultdict(list)  # by the node that they come from
-    for entry in graph.values():
-        for link in filter(is_link, entry.get("inputs", {}).values()):
-            links[link[0]].append(link)
-    classes = {entry["class_type"] for entry in graph.values()}
-    taken = [int(each) for each in (*graph, *links) if each.isdecimal() and len(each) < 16]
-    free_ids = map(str, itertools.count(max(taken, default=0) + 1))
+    links, classes = _links_by_source(graph), {entry["class_type"] for entry in graph.values()}
+    free_ids = _free_ids(graph, links)
 
     skipped = []
     for node_id, entry in list(graph.items()):
@@ -47,7 +54,70 @@ def convert(graph: Any, install: Install, marks_added: bool = False) -> tuple[Gr
             fresh = (each for each in marked if each not in graph) if marks_added else free_ids
             ids = {new: node_id if new is replacement.heir else next(fresh) for new in replacement.nodes}
             _replace(graph, node_id, replacement, ids, links[node_id])
+            if origin := replacement.origin(old):
+                graph[node_id]["_meta"] = {**_meta_of(entry), ORIGIN: origin}
     return graph, skipped
+
+
+def restore(graph: Any, install: Install) -> tuple[Graph, list[Skipped], list[Skipped]]:
+    """Converts a graph back to stock. Returns it, the nodes that stay, and notes on what differs."""
+    check_api_graph(graph)
+    links = _links_by_source(graph)
+    staged = {name: _staged_node(name, entry, links[name]) for name, entry in graph.items()}
+    restoration, free_ids = restoring.restore(staged, install), _free_ids(graph, links)
+    ids = {new: place.heir_of or next(free_ids) for new, place in restoration.places.items()}
+
+    def followed(value: Any) -> Any:
+        """None for an input that is not there."""
+        for _ in range(len(graph) + 1):
+            if isinstance(value, Moved):
+                value = graph[value.node_id].get("inputs", {}).get(value.name)
+            source = restoration.outputs.get(tuple(value)) if is_link(value) else None
+            if not isinstance(source, Moved):
+                return [ids[source[0]], source[1]] if source else copy.deepcopy(value)
+            value = source
+        return None  # a loop of Releases
+
+    def inputs_of(given: Mapping[str, Any]) -> dict[str, Any]:
+        inputs = {name: followed(value) for name, value in given.items()}
+        return {name: value for name, value in inputs.items() if value is not None or given[name] is None}
+
+    restored = {
+        name: {**entry, "inputs": inputs_of(entry.get("inputs", {}))}
+        for name, entry in graph.items()
+        if name not in restoration.removed
+    }
+    for new, new_id in ids.items():
+        restored[new_id] = {"class_type": new.class_type, "inputs": inputs_of(new.inputs)}
+        meta = {key: each for key, each in _meta_of(graph.get(new_id, {})).items() if key != ORIGIN}
+        if meta and not str(meta.get("title")).startswith("Stagehand "):
+            restored[new_id]["_meta"] = meta
+    return restored, restoration.skipped, restoration.notes
+
+
+def _staged_node(node_id: str, entry: dict[str, Any], users: list[list[Any]]) -> restoring.StagedNode:
+    inputs = entry.get("inputs", {})
+    values = {name: value for name, value in inputs.items() if not is_link(value)}
+    links = {name: (value[0], value[1]) for name, value in inputs.items() if name not in values}
+    used, origin = {link[1] for link in users}, _meta_of(entry).get(ORIGIN)
+    return restoring.StagedNode(node_id, entry["class_type"], values, links, used, origin=origin)
+
+
+def _meta_of(entry: dict[str, Any]) -> dict[str, Any]:
+    return meta if isinstance(meta := entry.get("_meta"), dict) else {}
+
+
+def _links_by_source(graph: Graph) -> dict[str, list[list[Any]]]:
+    links: dict[str, list[list[Any]]] = defaultdict(list)
+    for entry in graph.values():
+        for link in filter(is_link, entry.get("inputs", {}).values()):
+            links[link[0]].append(link)
+    return links
+
+
+def _free_ids(graph: Graph, links: Iterable[str]) -> Iterator[str]:
+    taken = [int(each) for each in (*graph, *links) if each.isdecimal() and len(each) < 16]
+    return map(str, itertools.count(max(taken, default=0) + 1))
 
 
 def _replace(

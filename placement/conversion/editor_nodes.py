@@ -5,7 +5,7 @@ from typing import Any
 
 from ..stock_loaders import STOCK_LOADERS
 from . import layout
-from .rules import Moved, NewNode, Replacement
+from .rules import ORIGIN, Moved, NewNode, Replacement
 from .shapes import Install, Shape
 
 Json = dict[str, Any]
@@ -13,7 +13,10 @@ Json = dict[str, Any]
 SEARCH_NAME = "Node name for S&R"  # what %Name.widget% in a file name refers to
 _PLUMBING = ("StagehandLoader", "StagehandMergeModelConfigs", "StagehandVRAMConfig", *STOCK_LOADERS)
 # These describe the old class, and would make the editor look for the wrong pack or widgets.
-_STALE_PROPERTIES = ("cnr_id", "aux_id", "ver", "models", "ue_properties", "widget_ue_connectable")
+_STALE_PROPERTIES = (
+    *("cnr_id", "aux_id", "ver", "models", "ue_properties", "widget_ue_connectable"),
+    *("folded", "card_names", ORIGIN),
+)
 
 
 def values_of(node: Json, shape: Shape | None) -> Json:
@@ -33,27 +36,38 @@ def write(old: Json, replacement: Replacement, ids: Mapping[NewNode, Any], insta
     values, face = values_of(old, install.shape(old["type"])), face_of(replacement)
     written = {}
     for new in replacement.nodes:
-        node = _plain(new, values, install.shape(new.class_type))
+        moved = {Moved(name): value for name, value in values.items()}
+        node = _plain(new, moved, old, install.shape(new.class_type))
         if new is not face and new.inputs.get("folder") == "checkpoints":  # its part is folded away
             node["title"] = f"ModelConfig ({new.inputs['part']})"
-        node |= {key: old[key] for key in ("order", "mode", "color", "bgcolor") if key in old}
-        if "widgets_values_named" not in old:
-            del node["widgets_values_named"]
         written[new] = {"id": ids[new], **node}
-    _take_looks(written[face], old)
+    # A loader's face is only as high as it must be, which leaves the old one's room to the others.
+    _take_looks(written[face], old, keeps_height=len(written) == 1)
     _arrange(written, face)
     _share_downloads(old, [each for each in written.values() if each["type"] == "StagehandModelConfig"])
     return [written.pop(face), *written.values()]
 
 
-def _plain(new: NewNode, old_values: Json, shape: Shape) -> Json:
+def write_stock(
+    new: NewNode, values: Mapping[Moved, Any], face: Json, sources: list[Json], install: Install
+) -> Json:
+    """Draws a stock node without links, in the place of `face`. Its inputs come from `sources`."""
+    node = _plain(new, values, face, install.shape(new.class_type))
+    _take_looks(node, face, keeps_height=True)
+    downloads = (model for each in sources for model in (each.get("properties") or {}).get("models") or ())
+    if unique := {str(model): model for model in downloads}:
+        node["properties"]["models"] = list(unique.values())
+    return node
+
+
+def _plain(new: NewNode, old_values: Mapping[Moved, Any], old: Json, shape: Shape) -> Json:
     values = dict(shape.widgets)
     for name, value in new.inputs.items():
         if name in values:
-            values[name] = old_values.get(value.name, values[name]) if isinstance(value, Moved) else value
+            values[name] = old_values.get(value, values[name]) if isinstance(value, Moved) else value
     sockets = [name for name in shape.types if name not in values]
     # The editor shows these on request. Otherwise the node would outgrow the one that it replaces.
-    is_own = new.class_type not in _PLUMBING
+    is_own = new.class_type.startswith("Stagehand") and new.class_type not in _PLUMBING
     folded = [name for name in values if is_own and not isinstance(new.inputs.get(name), Moved)]
     return {
         "type": new.class_type,
@@ -62,6 +76,7 @@ def _plain(new: NewNode, old_values: Json, shape: Shape) -> Json:
         "flags": {"collapsed": True} if new.class_type in _PLUMBING else {},
         "order": 0,
         "mode": 0,
+        **{key: old[key] for key in ("order", "mode", "color", "bgcolor") if key in old},
         "inputs": [{"name": name, "type": shape.types[name], "link": None} for name in sockets]
         + [
             {"name": name, "type": kind, "widget": {"name": name}, "link": None}
@@ -71,21 +86,21 @@ def _plain(new: NewNode, old_values: Json, shape: Shape) -> Json:
         "outputs": [{"name": name, "type": kind, "links": []} for name, kind in shape.outputs],
         "properties": {SEARCH_NAME: new.class_type} | ({"folded": " ".join(folded)} if folded else {}),
         "widgets_values": list(values.values()),
-        "widgets_values_named": values,
+        **({"widgets_values_named": values} if "widgets_values_named" in old else {}),
     }
 
 
-def _take_looks(face: Json, old: Json) -> None:
+def _take_looks(face: Json, old: Json, keeps_height: bool) -> None:
     face |= {key: old[key] for key in ("pos", "flags", "title", "shape") if key in old}
     width, height = layout.pair(old.get("size", face["size"]))
-    face["size"] = [width, max(height, face["size"][1])]
+    face["size"] = [width, max(height * keeps_height, face["size"][1])]
     for key, value in (old.get("properties") or {}).items():
         if key not in _STALE_PROPERTIES and (key, value) != (SEARCH_NAME, old["type"]):
             face["properties"][key] = value
 
 
 def _arrange(written: Mapping[NewNode, Json], face: NewNode) -> None:
-    """Files in a column under the face, what they feed to the right, and what feeds them to the left."""
+    """Files in a column under the face, what they feed below them, and what feeds them to the left."""
     box, (x, y) = layout.box_of(written[face]), layout.pair(written[face]["pos"])
     row, step = -1, box.bottom - box.top + layout.GAP
     for new, node in written.items():
@@ -96,7 +111,7 @@ def _arrange(written: Mapping[NewNode, Json], face: NewNode) -> None:
             if new is not face:
                 node["pos"], node["size"] = [x, y + row * step], [box.right - box.left, node["size"][1]]
         elif new is not face:
-            node["pos"] = [box.right + layout.GAP, y + row * step]
+            node["pos"] = [x, y + (row + 1) * step]
 
 
 def _share_downloads(old: Json, configs: list[Json]) -> None:

@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from .editor_nodes import SEARCH_NAME, Json, face_of
-from .rules import Moved, NewNode, Replacement
+from .editor_nodes import SEARCH_NAME, Json
+from .rules import Moved, NewNode
 
 Widget = tuple[str, str]  # the node's id and the widget's name
 
@@ -27,15 +27,15 @@ class References:
         shown = self._promoted.get(graph.get("id", ""), ())
         return {name for node_id, name in shown if node_id == str(node["id"])}
 
-    def note(self, graph: Json, old: Json, replacement: Replacement, nodes: Mapping[NewNode, Json]) -> None:
-        moves, face = self._moves_in(graph), face_of(replacement)
+    def note(self, graph: Json, old: Json, new: NewNode, node: Json, is_face: bool) -> None:
+        """Notes which widgets of `old` have gone to `node`, which is `new` as it was drawn."""
+        moves, old_id = self._moves_in(graph), str(old["id"])
         aliases = (old.get("properties") or {}).get(SEARCH_NAME, old["type"]), old.get("title")
-        for new, node in nodes.items():
-            for name, value in new.inputs.items():
-                if isinstance(value, Moved):
-                    moves.setdefault((str(old["id"]), value.name), []).append((str(node["id"]), name))
-                    for alias in filter(None, aliases) if new is face else ():
-                        self._tokens.setdefault(f"%{alias}.{value.name}%", (node, alias, name))
+        for name, value in new.inputs.items():
+            if isinstance(value, Moved) and value.node_id in (None, old_id):
+                moves.setdefault((old_id, value.name), []).append((str(node["id"]), name))
+                for alias in filter(None, aliases) if is_face else ():
+                    self._tokens.setdefault(f"%{alias}.{value.name}%", (node, alias, name))
 
     def follow_into(self, graph: Json, host: Json) -> None:
         """Updates a subgraph's node, once that subgraph is converted."""

@@ -13,6 +13,8 @@ from ..stock_loaders import STOCK_LOADERS
 from ..weights.members import TINY_VAES
 from .shapes import Install
 
+ORIGIN = "converted_from"  # in a node's properties, or in `_meta` in API format
+
 
 class Stays(Exception):
     """The node is left as it is. The message is the reason."""
@@ -42,9 +44,10 @@ class OldNode:
 
 @dataclass(frozen=True)
 class Moved:
-    """An input of the old node, whether a value or a link."""
+    """An input of an old node, whether a value or a link."""
 
     name: str
+    node_id: str | None = None  # unless it is the one that is being replaced
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +78,13 @@ class Replacement:
 
     def moves(self, name: str) -> bool:
         return any(Moved(name) in node.inputs.values() for node in self.nodes)
+
+    def origin(self, old: OldNode) -> dict[str, Any] | None:
+        """What the way back cannot read from a loader's new nodes. The heir keeps it."""
+        if not self.heir.class_type.endswith("Loader"):
+            return None
+        settings = {name: value for name, value in old.values.items() if not self.moves(name)}
+        return {"class_type": old.class_type, "settings": settings}
 
 
 def replacement_for(node: OldNode, install: Install, in_graph: Set[str]) -> Replacement | None:
@@ -127,13 +137,9 @@ def _loader(*configs: NewNode, clip_type: str | Moved = "auto") -> NewNode:
     return NewNode("StagehandLoader", {"model_configs": source, "clip_type": clip_type})
 
 
-def _auxiliary_loader(loader: str, file: str, folder: str) -> NewNode:
-    return NewNode(loader, {"model_config": _config(file, folder)})
-
-
 def _auxiliary(loader: str, node: OldNode, install: Install) -> Replacement:
     stock = STOCK_LOADERS[loader]
-    return Replacement({0: (_auxiliary_loader(loader, stock.input, stock.folder), 0)})
+    return Replacement({0: (NewNode(loader, {"model_config": _config(stock.input, stock.folder)}), 0)})
 
 
 def _diffusion_model(node: OldNode, install: Install) -> Replacement:
@@ -210,18 +216,16 @@ def _vae(node: OldNode, install: Install) -> Replacement:
 
 
 def _checkpoint(node: OldNode, install: Install) -> Replacement:
-    """A Loader for each role, so that changing one's plan reruns only what lies below it."""
-    outputs = {}
+    """One ModelConfig, so that one choice changes the checkpoint."""
+    config = _config("ckpt_name", "checkpoints")
+    loader, outputs = _loader(config), {}
     for index, (_, kind) in enumerate(install.shape(node.class_type).outputs):
         if index not in (node.used_outputs or {0}):
             continue
         if kind == "CLIP_VISION":
-            outputs[index] = _auxiliary_loader("StagehandCLIPVisionLoader", "ckpt_name", "checkpoints"), 0
-        elif kind in _PARTS:
-            outputs[index] = (
-                _loader(_config("ckpt_name", "checkpoints", _PARTS[kind])),
-                list(_PARTS).index(kind),
-            )
+            outputs[index] = NewNode("StagehandCLIPVisionLoader", {"model_config": config}), 0
+        elif kind in LOADER_OUTPUTS:
+            outputs[index] = loader, LOADER_OUTPUTS.index(kind)
         else:
             raise Stays(f"Its {kind} output is in use, and a Stagehand Loader has none.")
     if not outputs or node.used_outputs - outputs.keys():
@@ -229,10 +233,10 @@ def _checkpoint(node: OldNode, install: Install) -> Replacement:
     return Replacement(outputs)
 
 
-_PARTS = {"MODEL": "diffusion", "CLIP": "text_encoder", "VAE": "vae"}  # in the order of the Loader's outputs
+LOADER_OUTPUTS = ("MODEL", "CLIP", "VAE")
 _WIDE_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 _CLIP_NAMES = ("clip_name1", "clip_name2", "clip_name3", "clip_name4")
-_CLIP_FILES = {
+CLIP_FILES = {
     "": ("clip_name",),
     "Dual": _CLIP_NAMES[:2],
     "Triple": _CLIP_NAMES[:3],
@@ -248,7 +252,7 @@ _RULES: dict[str, Callable[[OldNode, Install], Replacement]] = {
     "DiffusionModelLoaderKJ": _kj_diffusion_model,
     **{
         f"{count}CLIPLoader{pack}": partial(_text_encoders, files)
-        for count, files in _CLIP_FILES.items()
+        for count, files in CLIP_FILES.items()
         for pack in ("", "GGUF")
     },
     **{stock.node: partial(_auxiliary, loader) for loader, stock in STOCK_LOADERS.items()},

@@ -1,6 +1,6 @@
 """What conversion must know of the ComfyUI that it converts for."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ class Shape:
     widgets: Mapping[str, Any]  # with their defaults
     choices: Mapping[str, Sequence[Any]]
     outputs: Sequence[tuple[str, str]]  # name and type
+    optional: Collection[str] = ()
 
     @classmethod
     def of(cls, node_class: Any) -> "Shape":
@@ -31,7 +32,8 @@ class Shape:
                 if options.get(SEED_CONTROL):
                     widgets[SEED_CONTROL] = "randomize"
         names = getattr(node_class, "RETURN_NAMES", None) or node_class.RETURN_TYPES
-        return cls(types, widgets, choices, list(zip(names, node_class.RETURN_TYPES, strict=True)))
+        outputs = list(zip(names, node_class.RETURN_TYPES, strict=True))
+        return cls(types, widgets, choices, outputs, tuple(declared.get("optional", ())))
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,10 @@ class Install:
     multiplies_fp8: bool  # on its main device
     # Why a file of that name and folder cannot be staged, where its loader should then stay.
     fault_of: Callable[[str, str], str | None] = lambda name, folder: None
+    # The folder that a ModelConfig with that name and folder finds its file in.
+    folder_of: Callable[[str, str], str | None] = lambda name, folder: None
+    # What `auto` comes to for a Loader of these files, each with its folder and part.
+    clip_type_of: Callable[[Sequence[tuple[str, str, str]]], str | None] = lambda files: None
 
     def shape(self, class_type: str) -> Shape:
         shape = self.shape_of(class_type)

@@ -8,7 +8,7 @@ import torch
 
 from ..config import MAIN_ROLES, Keyword, Limit, Tier
 from ..devices.machine import Machine
-from ..errors import Finding, status_of
+from ..errors import MEMORY_CODES, Finding, status_of
 from ..units import mb
 from .cost import Traffic
 from .footprints import CardUse, ComponentFootprint, StageFootprint, TierDevice, Way, WorkingMemory
@@ -116,6 +116,7 @@ class Plan:
             ],
             "valid": self.valid,
             "status": self.status,
+            "forceable": not self.valid and all(each.code in MEMORY_CODES for each in self.blockers),
             "blockers": [asdict(each) for each in self.blockers],
             "warnings": [asdict(each) for each in self.warnings],
             "components": [self._component_json(each) for each in self.components],

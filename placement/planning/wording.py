@@ -147,7 +147,9 @@ def cards_reason(use: CardUse, cards: Sequence[torch.device], plan: StagePlan, m
 
 def holdings(plan: StagePlan, machine: Machine) -> str:
     held = [f"{size_text(size)} {where(device, machine)}" for device, size in plan.weight_bytes.items()]
-    return ", ".join([*held, f"{size_text(plan.disk_bytes)} streamed from disk"] if plan.disk_bytes else held)
+    return ", ".join(
+        [*held, f"{size_text(plan.disk_bytes)} read from disk as needed"] if plan.disk_bytes else held
+    )
 
 
 def reason(

@@ -56,10 +56,14 @@ class Meter:
         if self._thread.is_alive():
             self._thread.join()
         self._take_sample()
-        peaks = dict(self._sampled)
+        return self.peaks()
+
+    def peaks(self) -> dict[torch.device, int]:
+        """So far. Any thread may ask."""
+        peaks, counted = dict(self._sampled), set(self._counted)
         if (record := PROCESS.high_water_bytes()) > self._record_bytes:
             peaks[CPU] = max(peaks[CPU], record - (PROCESS.idle_bytes or 0))
-        return peaks | {device: _backend(device).max_memory_allocated(device) for device in self._counted}
+        return peaks | {device: _backend(device).max_memory_allocated(device) for device in counted}
 
     def _sample(self) -> None:
         start, seconds = time.perf_counter(), _LEAST_SECONDS

@@ -1,6 +1,7 @@
 """Builds graphs in ComfyUI's API format."""
 
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 Link = list[str | int]
@@ -24,7 +25,7 @@ class Graph:
 
     def add(self, class_type: str, /, **inputs: Any) -> Node:
         """Adds a node. An input is a plain value, `node[n]`, or a node, which stands for its first output."""
-        node = Node(str(len(self.prompt) + 1))
+        node = Node(next(str(n) for n in count(len(self.prompt) + 1) if str(n) not in self.prompt))
         linked = {name: value[0] if isinstance(value, Node) else value for name, value in inputs.items()}
         self.prompt[node.id] = {"class_type": class_type, "inputs": linked}
         return node

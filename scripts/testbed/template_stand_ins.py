@@ -146,6 +146,7 @@ def write_stand_ins(base: Path) -> None:
 
 def use_stand_ins(prompt: dict[str, Any]) -> None:
     """Puts them into a converted template."""
+    _split_checkpoints(prompt)
     classes = " ".join(node["class_type"] for node in prompt.values())
     medium = "video" if re.search(r"ToVideo|LatentVideo|VideoLatent|Video15", classes) else "picture"
     vae = "sound_vae" if medium == "picture" and "DecodeAudio" in classes else f"{medium}_vae"
@@ -174,6 +175,21 @@ def use_stand_ins(prompt: dict[str, Any]) -> None:
         elif kind.startswith("Load"):
             inputs |= {name: file for name, file in INPUTS.items() if name in inputs}
         inputs |= {"lora_name": _ANY} if "lora_name" in inputs else {}
+
+
+def _split_checkpoints(prompt: dict[str, Any]) -> None:
+    """Gives each used output of a whole checkpoint a Loader of its own, since no stand-in has all three."""
+    links = [each for node in prompt.values() for each in node["inputs"].values() if isinstance(each, list)]
+    for link in links:
+        loader = prompt.get(link[0], {}) if link and isinstance(link[0], str) else {}
+        if loader.get("class_type") != "StagehandLoader":
+            continue
+        config = prompt[loader["inputs"]["model_configs"][0]]
+        if (config["inputs"].get("folder"), config["inputs"].get("part")) == ("checkpoints", "all"):
+            part = ("diffusion", "text_encoder", "vae")[link[1]]
+            link[0] = name = f"{link[0]} {part}"
+            prompt[f"{name} file"] = {**config, "inputs": {**config["inputs"], "part": part}}
+            prompt[name] = {**loader, "inputs": {**loader["inputs"], "model_configs": [f"{name} file", 0]}}
 
 
 def _vae_shapes(seeds: Shapes, metadata: dict[str, str]) -> Shapes:

@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 
 from comfyui_stagehand.placement.comfyui.analysis.install import this_install
-from comfyui_stagehand.placement.conversion import api_graph, editor_graph
+from comfyui_stagehand.placement.conversion import api_graph, editor_graph, editor_restoring
 from comfyui_stagehand.placement.errors import StagehandError
 from comfyui_stagehand.placement.stock_loaders import STOCK_LOADERS
 from jobs import STOCK, Job
@@ -80,7 +80,7 @@ def test_the_other_staged_nodes_keep_their_results(comfy):
 
 
 @CPU_ONLY
-def test_a_checkpoint_gets_a_loader_for_each_role_in_use(comfy):
+def test_one_choice_changes_a_converted_checkpoint(comfy):
     graph = Graph()
     name = graph.add("SomePacksName")
     loader = graph.add("CheckpointLoaderSimple", ckpt_name=name)
@@ -89,9 +89,18 @@ def test_a_checkpoint_gets_a_loader_for_each_role_in_use(comfy):
     staged, skipped = converted(graph)
     assert graph.prompt == before and not skipped
     found = [(each["file"], each["part"]) for each in inputs_of(staged, "StagehandModelConfig")]
-    assert found == [(name[0], "diffusion"), (name[0], "vae")]
-    model, vae = staged.prompt[users.id]["inputs"].values()
-    assert model == loader[0] and vae[0] != loader.id and vae[1] == 2
+    assert found == [(name[0], "all")]
+    assert list(staged.prompt[users.id]["inputs"].values()) == [loader[0], loader[2]]
+
+
+@CPU_ONLY
+def test_a_hidden_folder_keeps_no_listed_file_from_loading(comfy):
+    job = Job("wan", STOCK)
+    graph, _, picture = job.picture()
+    staged, _ = converted(graph)
+    config = next(each for each in inputs_of(staged, "StagehandModelConfig") if each["folder"] == "vae")
+    config |= {"folder": "checkpoints", "part": "vae"}  # as release 1 converted a checkpoint's VAE
+    assert comfy.digest(staged, picture) == comfy.reference(graph, picture)
 
 
 @CPU_ONLY
@@ -226,6 +235,7 @@ def test_a_checkpoints_clip_vision_output_gets_a_loader_of_its_own(comfy):
     config = staged.prompt[vision["inputs"]["model_config"][0]]["inputs"]
     assert (vision["class_type"], skipped) == ("StagehandCLIPVisionLoader", {})
     assert (config["file"], config["folder"]) == ("svd.safetensors", "checkpoints")
+    assert classes(staged).count("StagehandModelConfig") == 1
 
 
 @CPU_ONLY
@@ -252,9 +262,9 @@ def test_what_names_a_widget_follows_it(comfy):
     }
     result, skipped = editor_graph.convert(workflow, this_install())
     inner, outer = result["definitions"]["subgraphs"]
-    first, second = (str(each["id"]) for each in inner["nodes"] if each["type"] == "StagehandModelConfig")
+    (config,) = (str(each["id"]) for each in inner["nodes"] if each["type"] == "StagehandModelConfig")
     assert outer["nodes"][0]["properties"]["proxyWidgets"] == [
-        *([first, "file"], ["-1", "width"], ["2", "positive"], ["6", "weight_dtype"], [second, "file"])
+        *([config, "file"], ["-1", "width"], ["2", "positive"], ["6", "weight_dtype"])
     ]
     assert result["nodes"][0]["properties"]["proxyWidgets"] == [["3", "2: positive"]]
     assert result["nodes"][2]["widgets_values"] == [
@@ -263,9 +273,18 @@ def test_what_names_a_widget_follows_it(comfy):
     assert result["extra"]["linearData"]["inputs"] == [["5", "positive"]]
     assert [each.node_id for each in skipped] == ["4:3:6"]
 
+    back, skipped, notes = editor_restoring.restore(result, this_install())
+    assert back["definitions"]["subgraphs"][1]["nodes"][0]["properties"] == promoted
+    for key in ("properties", "widgets_values"):
+        assert back["nodes"][0].get(key) == workflow["nodes"][0].get(key)
+    assert back["nodes"][1]["widgets_values"] == workflow["nodes"][2]["widgets_values"]
+    assert (back["extra"], skipped, notes) == (workflow["extra"], [], [])
+
 
 @CPU_ONLY
 @pytest.mark.parametrize("workflow", [[], {"nodes": [7]}, {"nodes": [{}]}, {"nodes": [], "links": [3]}])
 def test_a_damaged_workflow_gets_a_clear_error(comfy, workflow):
     with pytest.raises(StagehandError, match="editor"):
         editor_graph.convert(workflow, this_install())
+    with pytest.raises(StagehandError, match="editor"):
+        editor_restoring.restore(workflow, this_install())

@@ -10,7 +10,7 @@ import comfyui_version
 import pytest
 from comfy_cli.workflow_to_api import convert_ui_to_api
 
-from comfyui_stagehand.placement.conversion.layout import box_of
+from comfyui_stagehand.placement.conversion.layout import Box, box_of
 from converted import unnumbered
 from example_files import EXAMPLES
 from plans import codes
@@ -70,12 +70,39 @@ def test_every_template_converts_alike_in_both_formats_and_is_analyzed(studio, t
     assert found["missing_file"] >= 211 and "Traceback" not in studio.log[logged:]
 
 
+def test_every_template_that_is_converted_back_gives_its_original_prompt(studio, to_api, conversions):
+    def back(key, graph):
+        answer = studio.post("/stagehand/convert", {key: graph, "to": "stock"})
+        assert (answer["skipped"], answer["notes"]) == ([], []), name
+        return answer[key]
+
+    for name, workflow in local_templates().items():
+        stock = to_api(workflow)
+        assert back("prompt", studio.post("/stagehand/convert", {"prompt": stock})["prompt"]) == stock, name
+        drawn = back("workflow", conversions[name]["workflow"])
+        assert untitled(to_api(drawn)) == untitled(stock), name
+        assert downloads(drawn) == downloads(workflow), name
+        for old, new in zip(graphs_of(workflow), graphs_of(drawn), strict=True):
+            assert link_ids(new) == link_ids(old), name
+            places = [
+                {node["id"]: (node["type"], node["pos"]) for node in each["nodes"]} for each in (old, new)
+            ]
+            assert places[0] == places[1], name
+
+
+def untitled(prompt):
+    """An untitled node that a file name refers to keeps the title that conversion gave it."""
+    return {key: (node["class_type"], node["inputs"]) for key, node in prompt.items()}
+
+
 def test_conversion_keeps_each_templates_layout_links_and_downloads(conversions):
     for name, workflow in local_templates().items():
         result = conversions[name]["workflow"]
         assert downloads(result) == downloads(workflow), name
         for old, new in zip(graphs_of(workflow), graphs_of(result), strict=True):
-            assert new.get("groups") == old.get("groups")
+            titles = [each._replace(bottom=each.top + 30) for each in frames_of(new)]
+            for node in new["nodes"][: len(old["nodes"])]:
+                assert groups_of(node, new) == groups_of(node, old), name
             assert link_ids(old) <= link_ids(new), name
             looks = [
                 [[node.get(key) for key in ("pos", "title", "mode")] for node in each["nodes"]]
@@ -84,7 +111,23 @@ def test_conversion_keeps_each_templates_layout_links_and_downloads(conversions)
             assert looks[1][: len(looks[0])] == looks[0], name
             for added in new["nodes"][len(old["nodes"]) :]:
                 others = (box_of(each) for each in new["nodes"] if each is not added)
-                assert not any(box_of(added).touches(each, gap=0) for each in others), name
+                assert not any(box_of(added).touches(each, gap=0) for each in (*others, *titles)), name
+
+
+def frames_of(graph):
+    return [
+        Box(x, y, x + w, y + h) for x, y, w, h in (each["bounding"] for each in graph.get("groups") or ())
+    ]
+
+
+def groups_of(node, graph):
+    return [index for index, frame in enumerate(frames_of(graph)) if frame.holds_centre_of(box_of(node))]
+
+
+def test_added_nodes_go_into_their_loaders_group(conversions):
+    result = conversions["flux_schnell_full_text_to_image"]["workflow"]
+    loading = [node for node in result["nodes"] if re.search("Stagehand.*(Loader|Config)", node["type"])]
+    assert [groups_of(node, result) for node in loading] == [[0]] * 8
 
 
 def link_ids(graph):
@@ -101,6 +144,19 @@ def test_the_examples_are_in_the_template_browser(studio):
     for name, workflow in EXAMPLES.items():
         address = f"/api/workflow_templates/comfyui-stagehand/{quote(name)}"
         assert studio.get(f"{address}.json") == workflow and studio.get(f"{address}.jpg")[:2] == b"\xff\xd8"
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_converts_back_alike_in_both_formats(studio, to_api, name):
+    workflow = EXAMPLES[name]
+    drawn = studio.post("/stagehand/convert", {"workflow": workflow, "to": "stock"})
+    prompt = studio.post("/stagehand/convert", {"prompt": to_api(workflow), "to": "stock"})["prompt"]
+    assert drawn["skipped"] == [] and "Stagehand" not in str([each["class_type"] for each in prompt.values()])
+    if "GGUF" not in name:  # whose loader is another pack's
+        kept = prompt.keys() & to_api(workflow).keys()
+        assert unnumbered(to_api(drawn["workflow"]), kept) == unnumbered(prompt, kept)
+        with held_queue(studio):
+            assert studio.post("/prompt", {"prompt": prompt})["node_errors"] == {}
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

@@ -223,10 +223,8 @@ def test_a_name_is_never_a_path(comfy, models_dir):
 def test_a_name_in_two_folders(comfy):
     models.write_wan_vae(comfy.scratch("vae", models.WAN))
     graph = Graph()
-    assert (
-        "is in both diffusion_models and vae. Set folder"
-        in failure(comfy, graph, add_config(graph, models.WAN)).message
-    )
+    with pytest.raises(Refused, match="is in both diffusion_models and vae"):
+        comfy.run(graph, add_config(graph, models.WAN))
     graph = Graph()
     assert (
         comfy.run(graph, add_loader(graph, [add_config(graph, models.WAN, folder="vae")])[2]).latent_dim == 3

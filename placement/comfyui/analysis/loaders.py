@@ -205,11 +205,16 @@ def _assemble(
 ) -> Outputs:
     """Of one auxiliary kind, or else of the Loader's three."""
     builder.files.update(config.path for config in configs)
-    files = [inspected(config, kind.role if kind else None) for config in dict.fromkeys(configs)]
-    return assemble([kind] if kind else KINDS, files, clip_type, environment, _twin_of, node.id)
+    files = []
+    for config in dict.fromkeys(configs):
+        try:
+            files.append(inspected(config, kind.role if kind else None))
+        except StagehandError as error:
+            raise error.about(config) from None
+    return assemble([kind] if kind else KINDS, files, clip_type, environment, twin_of, node.id)
 
 
-def _twin_of(recipe: Recipe) -> Built | None:
+def twin_of(recipe: Recipe) -> Built | None:
     return Twin(recipe, SESSION.caches).find_or_build()
 
 

@@ -13,6 +13,7 @@ from ...conversion import api_graph
 from ...conversion.rules import Skipped
 from ...errors import StagehandError
 from ...weights.file import WeightFile
+from ..build.folders import missing_message
 from ..checking import interface
 from ..checking.relied_on import Feature
 from ..session.state import SESSION
@@ -74,6 +75,8 @@ def _is_on() -> bool:
 
 
 def _fault_of(name: str, folder: str) -> str | None:
+    if not SESSION.folders.matches(name, folder):
+        return missing_message(name, folder).removeprefix("ModelConfig: ")
     try:
         WeightFile(SESSION.folders.find(name, folder)[1], name, SESSION.caches)
     except StagehandError as error:

@@ -7,7 +7,7 @@ from typing import Any
 
 import comfy.model_management as management
 
-from ...errors import Finding, StagehandError
+from ...errors import StagehandError
 from ...planning.footprints import ReleaseStep
 from ..build.missing import Missing
 from ..models.kinds import KIND_OF_SOCKET, LOADER_NODES
@@ -44,7 +44,7 @@ def outputs_of(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> 
         rule = _rule_for(node)
         outputs = rule and rule(builder, node, inputs)
     except StagehandError as error:
-        builder.faults.append(Finding(error.code, str(error), node.id))
+        builder.add_fault(node, error)
         return [UNKNOWN] * len(node.outputs)
     except management.InterruptProcessingException:
         raise
@@ -67,7 +67,11 @@ def outputs_of(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> 
 
 def _settings(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any] | None:
     """The nodes that only describe are simply run."""
-    return None if any(value is UNKNOWN for value in inputs.values()) else list(node.run(inputs))
+    if any(value is UNKNOWN for value in inputs.values()):
+        return None
+    (value,) = node.run(inputs)
+    builder.settings[node.id] = value[0] if node.class_type == "StagehandModelConfig" else value
+    return [value]
 
 
 def _release(builder: WorkloadBuilder, node: Node, inputs: dict[str, Any]) -> list[Any]:

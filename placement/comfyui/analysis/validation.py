@@ -7,7 +7,7 @@ request in a context variable, where the validators of that request find it.
 import asyncio
 import copy
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -18,7 +18,6 @@ from comfy_execution.utils import get_executing_context
 from ...devices.host import PROCESS
 from ...errors import MEMORY_CODES, Finding, StagehandError
 from ...planning.footprints import Way
-from ...planning.wording import OVERRIDE
 from ..checking import interface
 from ..checking.relied_on import Feature
 from ..queue import executing_node_id
@@ -26,6 +25,7 @@ from ..session.queued import QueuedPlan
 from ..session.state import SESSION
 from .analyzer import LEFT_TO_COMFYUI, Analysis
 from .prompt import Prompt
+from .refusal import refusals_by_node, with_card_names
 from .reuse import analysis_for_queue
 
 log = logging.getLogger(__name__)
@@ -41,15 +41,13 @@ class _Checked(NamedTuple):
     """What validators need of an analysis. A request can outlive a Release, and must not keep twins."""
 
     needed: Collection[str]
-    blockers: list[Finding]
-    below_loader: set[str]  # the nodes that fall with a Loader
+    refusals: Mapping[str, str]  # by node
 
 
 @dataclass
 class _Request:
     body: dict[str, Any]
     analysis: "asyncio.Future[_Checked | None] | None" = None
-    told_by: str | None = None
 
 
 _REQUEST: ContextVar[_Request | None] = ContextVar("stagehand_request", default=None)
@@ -66,25 +64,16 @@ def on_prompt(body: dict[str, Any]) -> dict[str, Any]:
 
 
 async def verdict() -> bool | str:
-    """True, or why the run is refused. The first validator to ask gives the reasons; others point to it."""
+    """True, or why this node refuses the run."""
     if refusal := interface.refusal(Feature.MODELS):
         return refusal
-    request, analysis, node_id = _REQUEST.get(), await _analysis(), executing_node_id()
-    if request is None or analysis is None or node_id not in analysis.needed:
-        return True
-    blockers = analysis.blockers
-    if not blockers or (request.told_by and node_id in analysis.below_loader):
-        return True
-    if request.told_by:
-        return f"Stagehand refuses the run, for the reasons given at node {request.told_by}."
-    request.told_by = node_id
-    firsts = {each.message: each for each in reversed(blockers)}
-    lines = [
-        each.message if each.node_id == node_id else f"Node {each.node_id}: {each.message}"
-        for each in blockers
-        if firsts[each.message] is each
-    ]
-    return "\n".join(lines) + f" {OVERRIDE}" * all(each.code in MEMORY_CODES for each in blockers)
+    return await settings_verdict()
+
+
+async def settings_verdict() -> bool | str:
+    """The same for a node that only describes, and so works on any ComfyUI."""
+    analysis = None if interface.refusal(Feature.MODELS) else await _analysis()
+    return analysis.refusals.get(executing_node_id(), True) if analysis else True
 
 
 async def is_needed() -> bool:
@@ -116,14 +105,14 @@ async def _analyze(body: dict[str, Any]) -> _Checked | None:
         if context and is_forced:
             SESSION.expect(context.prompt_id, QueuedPlan(is_forced=True))
         return None
-    if context:
-        SESSION.expect(context.prompt_id, replace(analysis.queued, is_forced=is_forced))
     for warning in analysis.plan.warnings:
         if warning.code in _LOGGED or warning.message.startswith("Policy: "):
             log.warning("Stagehand: before the run: %s", warning.message)
-    stock = {node_id for node_id, _ in analysis.queued.stock_stages}
-    staged = {each.footprint.node_id for each in analysis.plan.stages}
-    return _Checked(needed, _blockers(analysis, is_forced), staged - stock)
+    blockers = _blockers(analysis, is_forced)
+    refusals = refusals_by_node(Prompt(graph), analysis.needed, blockers) if blockers else {}
+    if context and not refusals:  # no run would come to take the plan
+        SESSION.expect(context.prompt_id, replace(analysis.queued, is_forced=is_forced))
+    return _Checked(needed, {name: with_card_names(text, body) for name, text in refusals.items()})
 
 
 def _is_forced(body: dict[str, Any]) -> bool:
@@ -152,7 +141,7 @@ async def _fewer_outputs(graph: Any, outputs: Any, needed: Collection[str]) -> l
     if len(roots) < 2:
         return None
     lenient: asyncio.Future[_Checked | None] = asyncio.get_running_loop().create_future()
-    lenient.set_result(_Checked(needed, [], set()))
+    lenient.set_result(_Checked(needed, {}))
     _REQUEST.set(_Request({}, lenient))  # for this task alone
     _, _, sound, _ = await execution.validate_prompt("stagehand-trial", copy.deepcopy(graph), outputs)
     return sorted(sound) if len(sound) < len(roots) else None

@@ -10,7 +10,7 @@ import torch
 
 from ...config import Limit
 from ...devices.machine import CPU
-from ...errors import Finding
+from ...errors import Finding, StagehandError
 from ...planning.footprints import (
     Companion,
     ComponentFootprint,
@@ -40,6 +40,8 @@ class WorkloadBuilder:
         self.prompt = prompt
         self.faults: list[Finding] = []
         self.warnings: list[Finding] = []
+        self.settings: dict[str, object] = {}  # what the nodes that only describe have given, by node
+        self._holders: dict[Finding, str] = {}  # of the setting that a Loader's fault is about
         self.limits: dict[str, Limit] = {}  # by Loader
         self.policies: dict[str, tuple[str, Any]] = {}  # by Loader: the node that gives it, and its value
         self.loaders: dict[str, Loaded] = {}
@@ -60,6 +62,14 @@ class WorkloadBuilder:
     def add_component(self, footprint: ComponentFootprint) -> ComponentFootprint:
         self._components[footprint.id] = footprint
         return footprint
+
+    def add_fault(self, node: Node, error: StagehandError) -> None:
+        self.faults.append(fault := Finding(error.code, str(error), node.id))
+        if error.setting and error.code != "missing_file":
+            sources = self.prompt.sources_of([node.id])
+            for name in (name for name, each in self.settings.items() if each == error.setting):
+                if name in sources:
+                    self._holders.setdefault(fault, name)
 
     def warn(self, node: Node, code: str, message: str) -> None:
         self.warnings.append(Finding(code, message, node.id))
@@ -176,7 +186,8 @@ class WorkloadBuilder:
             else step
             for step in self.steps
         )
-        sure = [fault for fault in self.faults if fault.node_id in needed]
+        at_holders = {fault: replace(fault, node_id=name) for fault, name in self._holders.items()}
+        sure = dict.fromkeys(at_holders.get(fault, fault) for fault in self.faults if fault.node_id in needed)
         return Workload(
             # A stock loader reads its file whether or not a stage uses it.
             {name: each for name, each in self._components.items() if name in self._used or not each.managed},

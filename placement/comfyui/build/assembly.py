@@ -76,7 +76,7 @@ def _made(
         raise StagehandError(
             f"part is {files[0].config.part.value}, but ComfyUI finds none in {files[0].title}. Choose "
             "another part or file in its ModelConfig."
-        )
+        ).about(files[0].config)
     if built is not None and len(built.components) == 1:
         # Its files compute together, so a setting for one of them decides for all that are free.
         tied = next((file.device for file in recipe.files if not file.execution.is_free), None)
@@ -130,7 +130,7 @@ def _files_for(kind: ModelKind, kinds: Sequence[ModelKind], files: Sequence[Mode
             raise StagehandError(
                 f"part is {file.config.part.value}, but {file.title} is a {own.noun} and nothing else. "
                 "Set part to all in its ModelConfig."
-            )
+            ).about(file.config)
         if wanted is kind and not _is_whole_checkpoint(file):
             named.append(file)
     chosen = named or [file for file in files if _is_whole_checkpoint(file)]

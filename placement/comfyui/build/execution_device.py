@@ -41,7 +41,7 @@ def choose_device(
                 f"the VRAM Config of {title} has computation_device {named}, but the Policy has the override "
                 f"{override}. Remove the override, or set computation_device to cuda.",
                 "conflict",
-            )
+            ).about(file.config.vram_config)
         return DeviceChoice(device, why="Its VRAM Config names its device." if policy else "")
     is_automatic = not override and named == "auto"
     if is_automatic and kind.follows_cpu_vae and environment.vae_device() == CPU != environment.machine.main:
@@ -72,5 +72,5 @@ def tier_device(
         if tier is Tier.COMPUTATION:
             environment.resolved.check_compute(device, setting)
     except StagehandError as error:
-        raise error.prefixed(f"in the VRAM Config of {file.title}, ") from None
+        raise error.prefixed(f"in the VRAM Config of {file.title}, ").about(file.config.vram_config) from None
     return device

@@ -49,7 +49,8 @@ class ModelFolders:
         if folder not in ("auto", *FOLDERS):
             valid = ", ".join(FOLDERS)
             raise StagehandError(f"ModelConfig: folder is {folder!r}. Use auto or one of {valid}.")
-        found = self.matches(name, folder)
+        # A converted node hides its folder, which must not keep a user from choosing any file on the list.
+        found = self.matches(name, folder) or self.matches(name)
         if not found:
             raise StagehandError(missing_message(name, folder), "missing_file")
         # So that a workflow keeps its file when a ControlNet of that name is added.

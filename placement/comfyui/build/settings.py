@@ -170,7 +170,7 @@ def _for_device(file: ConfiguredFile, environment: Environment) -> ConfiguredFil
                 f"{dtype_name(dtype)}, but {cause}. Set it to auto; fp8 in the other three stages saves "
                 "the same memory.",
                 "unsupported_dtype",
-            )
+            ).about(file.config.vram_config)
     if device == CPU:
         return file
     return file.limited_to(environment.compute_dtypes(device), f"on {device} ComfyUI does not compute in")

@@ -1,9 +1,11 @@
 """One prompt's run, and the stage of it that is being measured."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -16,6 +18,7 @@ from ...runtime.ledger import Ledger
 from ...runtime.meter import Meter
 from ...runtime.read_ahead import ReadAhead
 from ...runtime.report import RunReport, StageReport
+from ...units import mb
 from ...weights.file import Extent
 from ..memory import card_reserve_bytes
 from .managed import ManagedResidency
@@ -88,16 +91,32 @@ class OpenStage:
         report.read_bytes += after[0] - self._before[0]
         report.waited_s += after[1] - self._before[1]
         report.seconds += after[2] - self._before[2]
-        machine, peaks = run.machine, self._meter.stop()
-        for pool in {machine.pool(device) for device in peaks}:
+        machine = run.machine
+        for pool, size in self._by_pool(self._meter.stop()).items():
             name = machine.id_of(pool)
-            size = sum(size for device, size in peaks.items() if machine.pool(device) == pool)
             report.measured_bytes[name] = max(report.measured_bytes.get(name, 0), size)
             run.report.names[name] = "RAM" if pool == CPU else machine.name_of(pool)
             if (limit := self._ledger.limit_on(pool)) is not None:
                 report.limit_bytes[name] = limit
         if not any(each is report for each in run.report.stages):
             run.report.stages.append(report)
+
+    def so_far(self) -> dict[str, Any]:
+        """For the run's route, from any thread."""
+        report, peaks = self.report, self._by_pool(self._meter.peaks())
+        return {
+            "node_id": report.node_id,
+            "kind": report.kind,
+            "seconds": round(report.seconds + time.perf_counter() - self._before[2], 3),
+            "planned_mb": {name: mb(size) for name, size in dict(report.planned_bytes).items()},
+            "measured_mb": {self._run.machine.id_of(pool): mb(size) for pool, size in peaks.items()},
+        }
+
+    def _by_pool(self, sizes: Mapping[torch.device, int]) -> Counter[torch.device]:
+        pooled: Counter[torch.device] = Counter()
+        for device, size in sizes.items():
+            pooled[self._run.machine.pool(device)] += size
+        return pooled
 
     def _counters(self) -> tuple[int, float, float]:
         models = {member for model in self._models for member in model.members}
