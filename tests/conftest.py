@@ -1,4 +1,4 @@
-"""Starts a real ComfyUI in this process, on the CPU or on two virtual GPUs, or none with --pure."""
+"""Starts a real ComfyUI in this process: on the CPU, two virtual GPUs or a real one. With --pure, none."""
 
 import atexit
 import contextlib
@@ -20,6 +20,7 @@ import pytest
 import torch
 
 import virtual_gpu
+from real_machine import RealMachine
 from testbed import comfyui
 
 CARD_BYTES = [16 << 30, 8 << 30]
@@ -32,13 +33,14 @@ PURE_FOLDERS = ("bands", "devices", "language", "planning", "runtime", "slices",
 
 
 def pytest_addoption(parser):
-    parser.addoption("--machine", choices=["cpu", "gpu"], default="cpu", help="ComfyUI's device")
+    parser.addoption("--machine", choices=["cpu", "gpu", "cuda"], default="cpu", help="ComfyUI's device")
     parser.addoption("--pure", action="store_true", help="only the folders that need no ComfyUI, without it")
     parser.addoption("--thorough", action="store_true", help="also run tests outside their main pass")
     parser.addoption("--dynamic-vram", action="store_true", help="set that switch of newer ComfyUI versions")
     parser.addoption(
         "--half", type=int, choices=[1, 2], help="only every other file, from the first or second"
     )
+    parser.addoption("--frontend", metavar="VERSION", help="the editor to test, in place of ComfyUI's own")
     parser.addoption("--rehearse", action="store_true", help="run the tests marked gpu on virtual cards")
 
 
@@ -62,6 +64,10 @@ def start_comfyui(config):
         if torch.version.cuda is None:
             pytest.exit("Virtual GPUs need a CUDA build of torch.", pytest.ExitCode.NO_TESTS_COLLECTED)
         config.stash[CARDS], flags = virtual_gpu.install(CARD_BYTES), virtual_gpu.COMFY_FLAGS
+    elif config.option.machine == "cuda":
+        if not torch.cuda.is_available():
+            raise pytest.UsageError("--machine cuda needs a CUDA card. --machine gpu has virtual ones.")
+        config.stash[CARDS], flags = RealMachine(), virtual_gpu.COMFY_FLAGS
     flags = [*flags, *comfyui.editor_flags(base_dir)]
     comfyui.import_comfyui(comfyui.locate(), [*flags, "--base-directory", str(base_dir)])
 
@@ -114,6 +120,8 @@ def pytest_collection_modifyitems(config, items):
     def belongs(item):
         if item.path in other_half:
             return False
+        if config.option.machine == "cuda":
+            return "machine" not in item.fixturenames and not item.get_closest_marker("cpu_only")
         mainly = item.get_closest_marker("mainly")
         if mainly and mainly.args[0] != config.option.machine and not config.option.thorough:
             return False
@@ -152,10 +160,10 @@ def studio(request, tmp_path_factory, models_dir):
 
 @pytest.fixture
 def cards(request):
-    """The virtual machine, or None in the CPU pass. Any stream race fails the test."""
+    """The machine with cards, or None in the CPU pass. Any stream race on virtual ones fails the test."""
     cards = request.config.stash[CARDS]
     yield cards
-    if cards:
+    if isinstance(cards, virtual_gpu.Machine):
         for card, capacity in zip(cards.cards, CARD_BYTES, strict=True):
             card.capacity, card.capability, card.integrated, card.foreign = capacity, (8, 6), False, 0
         cards.refuse_pinning = False

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import time
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -20,7 +21,9 @@ NODE = (
     "(path) => String(path).split(':').reduce((at, id) => at.subgraph.getNodeById(id), {subgraph: app.graph})"
 )
 
-expect.set_options(timeout=90_000)
+WAIT_MS = int(os.environ.get("TESTBED_EDITOR_SECONDS", "90")) * 1000
+
+expect.set_options(timeout=WAIT_MS)
 
 
 @contextlib.contextmanager
@@ -41,7 +44,7 @@ def browsing(server):
 class Editor:
     def __init__(self, page, url):
         self.page, self.errors = page, []
-        page.set_default_timeout(90_000)
+        page.set_default_timeout(WAIT_MS)
         page.on(
             "pageerror", lambda error: "stagehand" in str(error.stack) and self.errors.append(error.stack)
         )
@@ -55,8 +58,10 @@ class Editor:
         self._wait_until_loaded()
 
     def _wait_until_loaded(self):
-        self.page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow?.changeTracker")
-        self.tab("stagehand").wait_for()
+        self.page.wait_for_function(
+            "window.app?.extensionManager?.workflow?.activeWorkflow?.changeTracker", timeout=90_000
+        )
+        self.tab("stagehand").wait_for(timeout=90_000)
 
     def tab(self, name):
         return self.page.locator(f".{name}-tab-button, [data-testid={name}-tab-button]")
@@ -85,6 +90,15 @@ class Editor:
             key: {"class_type": node.get("class_type") or "absent", "inputs": node["inputs"]}
             for key, node in output.items()
         }
+
+    def wait_for_prompt(self, expected):
+        self.eventually(self.prompt, expected)
+
+    def eventually(self, read, expected):
+        deadline = time.monotonic() + WAIT_MS / 1000
+        while (found := read()) != expected and time.monotonic() < deadline:
+            self.page.wait_for_timeout(100)
+        assert found == expected
 
     def id_of(self, class_type):
         return next(key for key, node in self.prompt().items() if node["class_type"] == class_type)
@@ -117,21 +131,91 @@ class Editor:
         }"""
         self.on_node(path, centre)
 
-    def menu_of(self, path, name):
-        """Clicks a list widget on the canvas, and returns the entries of the menu that opens."""
+    def click_widget(self, path, name):
         self.centre(path)
         place = """(node, name) => {
             const widget = node.widgets.find((each) => each.name === name)
             return app.canvasPosToClientPos([node.pos[0] + node.size[0] / 2, node.pos[1] + widget.y + 10])
         }"""
         self.page.mouse.click(*self.on_node(path, place, name), delay=30)
+
+    def menu_of(self, path, name):
+        """Clicks a list widget on the canvas, and returns the entries of the menu that opens."""
+        self.click_widget(path, name)
         return self.page.locator(".litecontextmenu .litemenu-entry")
 
-    def pick_from_menu(self, path, entry):
+    def click_title(self, path, button="left"):
         self.centre(path)
-        title = "(node) => app.canvasPosToClientPos([node.pos[0] + node.size[0] / 2, node.pos[1] - 15])"
-        self.page.mouse.click(*self.on_node(path, title), button="right", delay=30)
-        self.page.get_by_text(entry, exact=True).click()
+        title = "(node) => app.canvasPosToClientPos([node.pos[0] + 60, node.pos[1] - 15])"
+        self.page.mouse.click(*self.on_node(path, title), button=button, delay=30)
+
+    def click_canvas(self):
+        """Where there is no node."""
+        self.js("() => { app.canvas.ds.offset = [-9000, -9000]; app.canvas.draw(true, true) }")
+        self.page.mouse.click(900, 500, delay=30)
+
+    def pick_from_menu(self, path, entry):
+        self.click_title(path, "right")
+        self.page.get_by_text(entry, exact=True).last.click()
+
+    def pick_from_edit_menu(self, entry):
+        self.page.locator(".comfy-menu-button-wrapper, [data-testid=comfy-menu-button]").first.click()
+        self.page.get_by_role("menuitem", name="Edit", exact=True).hover()
+        self.page.get_by_role("menuitem", name=entry).last.click()
+
+    def set_setting(self, name, value):
+        self.js("([name, value]) => app.extensionManager.setting.set(name, value)", [name, value])
+
+    @property
+    def has_vue_nodes(self):
+        return self.js("() => !!LiteGraph.vueNodesMode")
+
+    def use_vue_nodes(self, is_on):
+        """The editor calls them Nodes 2.0."""
+        self.set_setting("Comfy.VueNodes.Enabled", is_on)
+        self.page.wait_for_function("(isOn) => !!document.querySelector('.lg-node') == isOn", arg=is_on)
+
+    def vue_node(self, path):
+        self.centre(path)
+        return self.page.locator(f'.lg-node[data-node-id="{path.rpartition(":")[2]}"]')
+
+    def type_number(self, path, name, value):
+        """On the node itself."""
+        if self.has_vue_nodes:
+            self._type(self.vue_node(path).get_by_label(name, exact=True), value)
+        else:
+            self.click_widget(path, name)
+            self._type(self.page.locator(".graphdialog"), value)
+
+    def type_in_properties(self, path, name, value):
+        """Or on the node, in an editor whose properties panel has no widgets."""
+        toggle = self.page.get_by_role("button", name="Toggle properties panel")
+        if not toggle.count():
+            self.type_number(path, name, value)
+            return
+        self.click_title(path)
+        toggle.first.click()
+        self._type(self.page.get_by_test_id("properties-panel").get_by_label(name, exact=True), value)
+        toggle.last.click()
+
+    def _type(self, around, value):
+        around.locator("xpath=descendant-or-self::input").first.click()
+        self.page.keyboard.press("Control+a")
+        self.page.keyboard.type(str(value))
+        self.page.keyboard.press("Enter")
+
+    def open_file(self, path):
+        self.page.locator("#comfy-file-input").set_input_files(path)
+        self.wait_for_tab(path.stem)
+        self.dismiss()
+
+    def switch_to(self, name):
+        self.page.locator(".workflow-tabs .workflow-label").get_by_text(name, exact=True).click()
+        self.wait_for_tab(name)
+
+    def wait_for_tab(self, name):
+        is_open = "(name) => app.extensionManager.workflow.activeWorkflow.filename == name"
+        self.page.wait_for_function(is_open, arg=name)
 
     def choose(self, path, name, label):
         self.menu_of(path, name).get_by_text(label, exact=True).click()
@@ -151,9 +235,7 @@ class Editor:
         dialog = self.page.get_by_role("dialog")
         dialog.get_by_text(pack, exact=True).first.click()
         dialog.get_by_text(name, exact=True).first.click()
-        self.page.wait_for_function(
-            "(name) => app.extensionManager.workflow.activeWorkflow.filename == name", arg=name
-        )
+        self.wait_for_tab(name)
         self.dismiss()
 
     def run(self):
@@ -164,16 +246,20 @@ class Editor:
             self.page.get_by_role("button", name="Run", exact=True).first.click()
         return sent.value
 
-    def save_and_reopen(self, name):
-        """From the server's copy, in a page that remembers nothing."""
-        self.js("() => { app.extensionManager.command.execute('Comfy.SaveWorkflowAs') }")
+    def save(self, name):
+        """One that has never been saved."""
+        self.js("() => { app.extensionManager.command.execute('Comfy.SaveWorkflow') }")
         with self.page.expect_response(re.compile(f"userdata/.*{name}")):
             self.page.get_by_role("dialog").get_by_role("textbox").fill(name)
             self.page.keyboard.press("Enter")
+        self.page.wait_for_function("!app.extensionManager.workflow.activeWorkflow.isTemporary")
+        self.page.wait_for_timeout(1000)  # the editor notes its open tabs a moment later
+
+    def save_and_reopen(self, name):
+        """From the server's copy, in a page that remembers nothing."""
+        self.save(name)
         self.page.add_init_script("localStorage.clear(); sessionStorage.clear()")
         self.reload()
         self.tab("workflows").click()
         self.page.get_by_role("treeitem").filter(has_text=name).last.click()
-        self.page.wait_for_function(
-            "(name) => app.extensionManager.workflow.activeWorkflow.filename == name", arg=name
-        )
+        self.wait_for_tab(name)

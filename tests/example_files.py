@@ -1,5 +1,6 @@
 """Stand-ins under the names that the example workflows ask for. All but SD 1.5 are sparse, for planning."""
 
+import copy
 import json
 import shutil
 
@@ -41,3 +42,13 @@ def sdxl_checkpoint():
         "first_stage_model.": architectures.image_vae(4, quant_convs=True),
     }
     return {prefix + name: shape for prefix, shapes in parts.items() for name, shape in shapes.items()}
+
+
+def example(name, **values_by_class):
+    """With some widgets of the first node of a class changed, by position."""
+    workflow = copy.deepcopy(EXAMPLES[name])
+    for class_type, values in values_by_class.items():
+        node = next(each for each in workflow["nodes"] if each["type"] == class_type)
+        for index, value in values.items():
+            node["widgets_values"][index] = value
+    return workflow

@@ -2,14 +2,20 @@
 
 import contextlib
 
-from testbed.server import ComfyServer, on_virtual_cards
+from testbed import comfyui
+from testbed.server import ComfyServer, fully_loading_flags, on_virtual_cards
 
 
 @contextlib.contextmanager
 def serving(config, folder, models_dir, *card_options, machine=None):
     flags, launcher = ["--preview-method", "latent2rgb"], None
-    if (machine or config.option.machine) == "cpu":
+    if config.option.frontend:
+        flags += ["--front-end-root", str(comfyui.frontend(config.option.frontend))]
+    machine = machine or config.option.machine
+    if machine == "cpu":
         flags.append("--cpu")
+    elif machine == "cuda":
+        flags += fully_loading_flags()
     else:
         launcher = on_virtual_cards(*card_options, *["--dynamic-vram"] * config.option.dynamic_vram)
     with ComfyServer(folder, flags, launcher, models_dir) as server:

@@ -1,10 +1,9 @@
 // What a user can do about a plan: follow its advice, or run all the same.
 import { app } from '../../scripts/app.js'
 import { edit, nodeAt, setValue, widgetOf } from './graph.js'
+import { look } from './planning.js'
+import { claimer } from './runs.js'
 import { server } from './server.js'
-import { planSoon } from './state.js'
-
-const MEMORY_CODES = ['vram', 'host_ram']
 
 function tellOf(summary, detail) {
   app.extensionManager.toast.add({ severity: 'error', summary, detail, life: 8000 })
@@ -19,7 +18,7 @@ export function applyAdvice(changes) {
   }
   edit(() => {}) // so that undo comes back to the very latest state
   edit(() => changes.forEach(({ value }, index) => setValue(widgets[index], value)))
-  planSoon()
+  look()
 }
 
 /** Adds a node with one setting, and connects it to the input that the second change names. */
@@ -35,7 +34,7 @@ function addNode(setting, link) {
     setValue(widgetOf(node, setting.input), setting.value)
     node.connect(0, target, target.findInputSlot(link.input))
   })
-  planSoon()
+  look()
 }
 
 /** The widget that gives an input its value. It may be a primitive's, or that of the subgraph around it. */
@@ -50,14 +49,18 @@ function widgetFor(path, name) {
   return source?.type === 'PrimitiveNode' ? source.widgets[0] : undefined
 }
 
-export function canRunAnyway(plan) {
-  return plan?.blockers.length > 0 && plan.blockers.every((each) => MEMORY_CODES.includes(each.code))
+/** For a refusal for memory, the best advice knows the value that works, and the node to set it on. */
+export function wayOut(plan, blocker) {
+  const advice = plan.forceable ? plan.advice[0] : undefined
+  const change = advice?.changes.find((each) => nodeAt(each.node_id))
+  return { advice, nodeId: change?.node_id ?? blocker.node_id }
 }
 
 export async function runAnyway() {
   try {
+    const claim = claimer()
     const { output, workflow } = await app.graphToPrompt()
-    await server.force(output, workflow)
+    claim([(await server.force(output, workflow)).prompt_id])
   } catch (error) {
     tellOf('Not queued', error.message)
   }

@@ -23,6 +23,19 @@ export function cardNamed(value, cards = localCards()) {
   )
 }
 
+/** Also by the words for the main card. */
+export function cardMeant(word) {
+  return /^(cuda|main|gpu)$/i.test(word) ? localCards().find((card) => card.main) : cardNamed(word)
+}
+
+/** The server knows cards by their UUIDs, and users by their names. */
+export function withCardNames(message) {
+  let text = message
+  for (const card of localCards()) text = text.replaceAll(`${card.uuid} (${card.name})`, () => cardLabel(card))
+  for (const [uuid, name] of foreignCards()) text = text.replaceAll(`is ${uuid},`, () => `is ${name},`)
+  return text
+}
+
 export function cardLabel(card, cards = localCards()) {
   const hasTwin = cards.some((other) => other !== card && other.name === card.name)
   const name =
@@ -81,7 +94,9 @@ export function foreignCards() {
 export function remap(replacements) {
   edit(() => {
     for (const [widget, pattern] of allNodes().flatMap(cardWidgets)) {
-      const value = widget.value.replace(pattern, (word) => replacements.get(word) ?? word)
+      // That list has its own word for the main device.
+      const spelt = (word) => (word === 'cuda' && widget.name === 'primary_device' ? 'main' : word)
+      const value = widget.value.replace(pattern, (word) => spelt(replacements.get(word)) ?? word)
       if (value !== widget.value) setValue(widget, value)
     }
   })

@@ -25,6 +25,23 @@ export function select(label, options, value, change) {
   )
 }
 
+const unfolded = new Set()
+
+/** It stays open or shut under its `key` when it is drawn again. */
+export function fold(key, summary, content, properties = {}) {
+  const toggle = ({ target }) => (target.open ? unfolded.add(key) : unfolded.delete(key))
+  const own = { ...properties, open: unfolded.has(key), on: { toggle } }
+  return element('details', own, element('summary', {}, summary), content)
+}
+
+export function note(text, properties = {}) {
+  return element('p', { className: 'stagehand-note', ...properties }, text)
+}
+
+export function heading(text) {
+  return element('h3', {}, text)
+}
+
 export function sizeText(mb) {
   return mb >= 1024 ? `${(mb / 1024).toFixed(1)} GiB` : `${Math.round(mb)} MiB`
 }

@@ -1,6 +1,12 @@
 // Finding nodes in the open workflow, subgraphs included.
 import { app } from '../../scripts/app.js'
 
+const SEED = /^(noise_)?seed$/
+
+export function activeWorkflow() {
+  return app.extensionManager.workflow?.activeWorkflow ?? null
+}
+
 export function rootGraph() {
   return app.rootGraph ?? app.graph
 }
@@ -33,6 +39,38 @@ export async function currentPrompt() {
   return output
 }
 
+/** Equal for prompts that differ only in seeds and titles. */
+export function runText(prompt) {
+  const texts = Object.entries(prompt).map(([id, { class_type, inputs }]) => {
+    const settings = Object.entries(inputs).filter(([name]) => !SEED.test(name))
+    return JSON.stringify([id, class_type, settings.sort()])
+  })
+  return texts.sort().join()
+}
+
+/** Changes whenever the prompt does, but for seeds. Unlike the prompt, it is cheap and has no side effects. */
+export function graphOutline() {
+  const nodes = allNodes()
+  const links = [...new Set(nodes.map((node) => node.graph))].flatMap((graph) => [...graph.links.values()])
+  const isSent = (widget) => widget.options?.serialize !== false && !SEED.test(widget.name)
+  return JSON.stringify([
+    nodes.map(({ id, type, title, mode, widgets }) => [id, type, title, mode, widgets?.filter(isSent).map(valueText)]),
+    links.map((link) => [link.origin_id, link.origin_slot, link.target_id, link.target_slot])
+  ])
+}
+
+function valueText(widget) {
+  try {
+    return JSON.stringify(widget.value)
+  } catch {
+    return null // another pack's value may hold its node
+  }
+}
+
+export function frames(count) {
+  return new Promise((done) => requestAnimationFrame(() => done(count > 1 && frames(count - 1))))
+}
+
 export async function goTo(path) {
   const node = nodeAt(path)
   if (!node) return
@@ -40,7 +78,7 @@ export async function goTo(path) {
     app.canvas.subgraph = node.graph.isRootGraph ? undefined : node.graph
     app.canvas.setGraph(node.graph)
     // The editor restores that graph's own view first.
-    await new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))
+    await frames(2)
   }
   app.canvas.selectNode(node)
   app.canvas.animateToBounds(node.boundingRect, { zoom: 0.3 })
@@ -82,10 +120,12 @@ export function unsaved(widget) {
   return widget
 }
 
-export function setHidden(widget, hidden) {
+export function setHidden(node, widget, hidden) {
   if (hidden === !!widget.hidden) return
   widget.hidden = widget.options.hidden = hidden
   // Older editors would leave a gap.
   if (hidden) widget.computeSize = () => [0, -4]
   else delete widget.computeSize
+  // Under Nodes 2.0 they only notice a change to the list of widgets.
+  if (window.LiteGraph.vueNodesMode && Object.hasOwn(widget, 'hidden')) node.widgets.push(node.widgets.pop())
 }

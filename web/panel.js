@@ -1,18 +1,22 @@
 // The sidebar panel. Each section is drawn again when the part of the state that it shows changes.
-import { applyAdvice, canRunAnyway, runAnyway } from './actions.js'
-import { cardLabel, foreignCards, localCards, remap } from './cards.js'
-import { convertWorkflow } from './convert.js'
-import { button, count, element, select, sizeText, timeText } from './dom.js'
-import { goTo, nodeAt } from './graph.js'
+import { applyAdvice, runAnyway, wayOut } from './actions.js'
+import { cardLabel, foreignCards, localCards, remap, withCardNames } from './cards.js'
+import { convertBack, convertWorkflow } from './convert.js'
+import { gauges, models } from './details.js'
+import { button, count, element, fold, heading, note, select, sizeText, timeText } from './dom.js'
+import { allNodes, goTo, isOurs, nodeAt, runText } from './graph.js'
+import { planSoon, readMachine } from './planning.js'
+import { progress } from './progress.js'
 import { selfCheck } from './self_check.js'
-import { planSoon, readMachine, sameRun, state, subscribe, update, usesStagehand } from './state.js'
-import { colour, componentName, deviceName, timeline } from './timeline.js'
+import { state, subscribe, update, usesStagehand } from './state.js'
+import { deviceName, stageName, timeline } from './timeline.js'
 import { whatIfForm } from './what_if.js'
 
 const POLL_MS = 2000
 const STATUS = {
   planning: 'Planning…',
   none: 'No plan',
+  away: 'ComfyUI is not answering',
   empty: 'Nothing to plan',
   fits: 'Fits',
   tight: 'Just fits',
@@ -25,28 +29,39 @@ const STATUS = {
 const BOUNDS = { compute: 'computing', bus: 'copying weights to the card', disk: 'reading files' }
 const RATES = { measured: "by this machine's measured speed", published: "by the card's published figures" }
 
-const SECTIONS = [
-  [['plan', 'error', 'isPlanning', 'isWaiting'], verdict],
-  [['plan', 'isAdvising'], advice],
-  [['machine'], memory],
-  [['whatIf', 'isPanelOpen'], whatIf],
-  [['plan'], remapping],
-  [['plan'], findings],
-  [['plan', 'run'], stages],
-  [['plan'], components],
-  [['plan', 'skipped'], conversion]
-].map(([keys, draw]) => ({ keys, draw, view: element('div', { className: `stagehand-${draw.name}` }) }))
-
+const sections = []
+const whatIf = whatIfForm(
+  () => Math.round((state.machine?.host.total_mb ?? 16384) / 1024),
+  (choice) => {
+    update({ whatIf: choice })
+    planSoon({ again: true, byRequest: true })
+  }
+)
 const panel = element(
   'div',
   { className: 'stagehand-panel' },
-  SECTIONS.map((each) => each.view),
-  selfCheck()
+  section(verdict, 'plan', 'error', 'isPlanning', 'isWaiting', 'isAway'),
+  section(running, 'running'),
+  section(blockers, 'plan'),
+  section(advice, 'plan', 'isAdvising'),
+  section(remapping, 'plan'),
+  section(stages, 'plan', 'run'),
+  whatIf,
+  section(warnings, 'plan'),
+  section(components, 'plan'),
+  fold('machine', 'This machine', [section(memory, 'machine'), selfCheck()]),
+  section(conversion, 'plan', 'remarks')
 )
-let polling = null
+let watching = null
+
+function section(draw, ...keys) {
+  const view = element('div', { className: `stagehand-section stagehand-${draw.name}` })
+  sections.push({ draw, keys, view })
+  return view
+}
 
 subscribe((changes) => {
-  for (const { keys, draw, view } of state.isPanelOpen && state.machine ? SECTIONS : []) {
+  for (const { keys, draw, view } of state.isPanelOpen ? sections : []) {
     if ('isPanelOpen' in changes || keys.some((key) => key in changes)) {
       view.replaceChildren(...[draw()].flat(Infinity).filter(Boolean))
     }
@@ -54,106 +69,61 @@ subscribe((changes) => {
 })
 
 /** The editor calls this on each of its own redraws. */
-export async function showPanel(container) {
+export function showPanel(container) {
   if (panel.parentNode !== container) container.append(panel)
-  if (polling) return
-  polling = setInterval(() => (panel.isConnected ? poll() : hidePanel()), POLL_MS)
-  await poll()
-  update({ isPanelOpen: !!polling })
+  if (watching) return
+  watching = setInterval(() => panel.isConnected || hidePanel(), POLL_MS)
+  update({ isPanelOpen: true })
+  readMachine()
   planSoon({ again: true })
 }
 
 /** The container is shared with other packs' panels. */
 export function hidePanel() {
-  clearInterval(polling)
-  polling = null
+  clearInterval(watching)
+  watching = null
   panel.remove()
   update({ isPanelOpen: false })
-}
-
-async function poll() {
-  if (!document.hidden) await readMachine().catch(() => {}) // the editor says when the server is away
 }
 
 function shown() {
   return state.imagined ?? { machine: state.machine, plan: state.plan }
 }
 
-function heading(text) {
-  return element('h3', {}, text)
-}
-
-function note(text) {
-  return element('p', { className: 'stagehand-note' }, text)
-}
-
-function memory() {
-  const { gpus, host } = state.machine
-  const ram = Math.min(host.total_mb, host.cgroup_limit_mb ?? Infinity)
-  return [
-    heading('This machine'),
-    gpus.map((card) => gauge(cardLabel(card), card.total_mb, card.free_mb, card.reclaimable_mb)),
-    gauge('RAM', ram, host.available_mb, host.reclaimable_mb)
-  ]
-}
-
-function gauge(name, total, free, ours) {
-  const isKnown = total != null && free != null
-  const part = (className, title, mb) =>
-    element('span', {
-      className,
-      title: `${title}: ${sizeText(mb)}`,
-      style: { width: `${(100 * mb) / total}%` }
-    })
-  const used = isKnown && [
-    part('stagehand-ours', 'Held by ComfyUI, which can give it up', ours ?? 0),
-    part('stagehand-working', 'In other use', Math.max(0, total - free - (ours ?? 0)))
-  ]
-  return element(
-    'div',
-    { className: 'stagehand-gauge' },
-    element('span', {}, name),
-    element(
-      'span',
-      {},
-      isKnown && `${sizeText(free)} free of `,
-      total == null ? 'size unknown' : sizeText(total)
-    ),
-    element('span', { className: 'stagehand-bar' }, used)
-  )
-}
-
-function whatIf() {
-  return whatIfForm(state.whatIf, state.machine, (choice) => {
-    update({ whatIf: choice })
-    planSoon({ again: true, byRequest: true })
-  })
-}
-
 function statusOf(plan) {
+  if (state.isAway) return 'away'
   if (state.isPlanning) return 'planning'
   if (!plan?.valid) return plan?.status ?? 'none'
   return plan.stages.length || plan.verdict !== 'fits' ? plan.verdict : 'empty'
 }
 
 function verdict() {
-  const { plan } = shown()
+  const plan = state.isPlanning ? null : shown().plan
   const status = statusOf(plan)
-  const isImagined = state.imagined && !state.isPlanning
-  const text = STATUS[status] + (isImagined ? ` on ${state.imagined.machine.gpus[0]?.name ?? 'the CPU'}` : '')
+  const place = plan && state.imagined && ` on ${state.imagined.machine.gpus[0]?.name ?? 'the CPU'}`
+  const isTimed = plan?.seconds != null
+  const title = isTimed ? `The time is ${RATES[plan.rates]}, and is mostly ${BOUNDS[plan.bound]}.` : ''
   return [
     element(
       'div',
-      { className: 'stagehand-status', role: 'status', data: { status } },
-      element('strong', {}, text),
+      { className: 'stagehand-status', data: { status } },
+      element('strong', { role: 'status', title }, STATUS[status], place, isTimed && `, about ${timeText(plan.seconds)}`),
       button('Plan again', () => planSoon({ again: true, byRequest: true }))
     ),
-    plan?.seconds != null &&
-      note(`About ${timeText(plan.seconds)} ${RATES[plan.rates]}, mostly ${BOUNDS[plan.bound]}.`),
-    !state.imagined && canRunAnyway(plan) && button('Run anyway', runAnyway),
+    state.isAway && note('Start it again, and the plan will come back by itself.'),
     state.error && note(state.error),
     state.isWaiting && note('A node here uploads a file whenever the graph is read, so plans wait for you.')
   ]
+}
+
+function running() {
+  return state.running && state.machine && progress(state.running, state.plan, state.machine)
+}
+
+function blockers() {
+  const { plan } = shown()
+  const entry = (each) => finding('blocker', wayOut(plan, each).nodeId, each.message)
+  return [plan?.blockers.map(entry), !state.imagined && plan?.forceable && button('Run anyway', runAnyway)]
 }
 
 function advice() {
@@ -165,7 +135,7 @@ function advice() {
       element('span', {}, message),
       button('Apply', () => applyAdvice(changes))
     )
-  return shown().plan?.advice.map(entry) ?? []
+  return shown().plan?.advice.map(entry)
 }
 
 function remapping() {
@@ -198,57 +168,53 @@ function finding(kind, nodeId, message) {
   const title = nodeId != null && nodeAt(nodeId)?.title
   const place = title && element('small', {}, `${title} (${nodeId})`)
   const properties = { className: `stagehand-finding stagehand-${kind}`, disabled: !title }
-  return button([place, message], () => goTo(nodeId), properties)
+  return button([place, withCardNames(message)], () => goTo(nodeId), properties)
 }
 
-function findings() {
-  const { blockers = [], warnings = [] } = shown().plan ?? {}
-  const list = (kind, found) => found.map((each) => finding(kind, each.node_id, each.message))
-  const summary = element('summary', {}, count(warnings.length, 'warning'))
-  return [
-    list('blocker', blockers),
-    warnings.length && element('details', { open: warnings.length < 3 }, summary, list('warning', warnings))
-  ]
+function warnings() {
+  const found = shown().plan?.warnings ?? []
+  const entries = found.map((each) => finding('warning', each.node_id, each.message))
+  return found.length && fold('warnings', count(found.length, 'warning'), entries)
 }
 
 function stages() {
   const { plan, machine } = shown()
   if (!plan?.components.length || !plan.stages.length) return []
-  const { prompt = {}, report } = (!state.imagined && state.run) || {}
-  const isSameNode = ({ node_id }) => prompt[node_id]?.class_type === state.prompt[node_id]?.class_type
+  const { prompt, report } = (!state.imagined && state.run) || {}
+  const isSameNode = ({ node_id }) => !prompt || prompt[node_id]?.class_type === state.prompt[node_id]?.class_type
   const measured = report?.stages.filter(isSameNode) ?? []
+  const hasChanged = measured.length && prompt && runText(prompt) !== runText(state.prompt)
   return [
     heading('Memory timeline'),
     timeline(plan, machine, measured),
-    measured.map((each) => each.crawl && finding('warning', each.node_id, each.crawl)),
-    measured.length && !sameRun(prompt, state.prompt) && note('The graph has changed since the measured run.')
+    measured.map((stage) => troubles(stage).map((text) => finding('warning', stage.node_id, text))),
+    hasChanged && note('The graph has changed since the measured run.')
   ]
+}
+
+function troubles(stage) {
+  const overrun = ([device, mb]) =>
+    `${stageName(stage)} went ${sizeText(mb)} over the limit for ${deviceName(device, state.machine)}. ` +
+    'Raise it in the VRAM Limit, or choose a smaller size.'
+  return [...Object.entries(stage.overrun_mb).map(overrun), stage.crawl].filter(Boolean)
 }
 
 function components() {
   const { plan, machine } = shown()
-  const entry = (each, index) =>
-    element(
-      'details',
-      { style: { borderColor: colour(index) } },
-      element('summary', { title: each.title }, `${sizeText(each.weights_mb)}: ${componentName(plan, each)}`),
-      note(each.reason),
-      Object.entries(each.devices ?? {}).map(([card, size]) =>
-        note(`${sizeText(size)} on ${deviceName(card, machine)}`)
-      ),
-      Object.entries(each.stages).map(([stage, { device, dtype }]) =>
-        note(`${stage}: ${deviceName(device, machine)}${dtype ? `, ${dtype}` : ''}`)
-      )
-    )
-  return plan?.components.length ? [heading('Models'), plan.components.map(entry)] : []
+  return plan?.components.length && fold('models', 'Where the models wait', models(plan, machine))
+}
+
+function memory() {
+  return state.machine && gauges(state.machine)
 }
 
 function conversion() {
   const hasStock = !usesStagehand() || (state.plan?.components.length && !state.plan.summary.staged)
-  const skipped = state.plan?.skipped ?? state.skipped
+  const remarks = state.plan?.skipped ?? state.remarks
   return [
-    skipped.length && heading('Not converted'),
-    skipped.map((each) => finding('skipped', each.node_id, each.reason)),
-    hasStock && !state.plan?.skipped && button('Convert to Stagehand', convertWorkflow)
+    remarks.length && heading('On conversion'),
+    remarks.map((each) => finding('skipped', each.node_id, each.reason)),
+    hasStock && !state.plan?.skipped && button('Convert to Stagehand', convertWorkflow),
+    allNodes().some((node) => isOurs(node.comfyClass)) && button('Convert back to stock', convertBack)
   ]
 }

@@ -1,8 +1,8 @@
 // The self-check, and its report for a bug. Nothing is sent anywhere.
-import { button, count, element } from './dom.js'
+import { button, count, element, note } from './dom.js'
 import { server } from './server.js'
 
-const view = element('div', { className: 'stagehand-self-check' })
+const view = element('div', { className: 'stagehand-section stagehand-self-check' })
 draw()
 
 export function selfCheck() {
@@ -15,11 +15,11 @@ function draw(...content) {
 
 async function run() {
   const waiting = 'Checking, after whatever is in the queue…'
-  view.replaceChildren(element('p', { className: 'stagehand-note' }, waiting))
+  view.replaceChildren(note(waiting))
   try {
     draw(outcome(await server.check()))
   } catch (error) {
-    draw(element('p', { className: 'stagehand-note' }, error.message))
+    draw(note(error.message))
   }
 }
 

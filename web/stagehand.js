@@ -1,15 +1,26 @@
 import { api } from '../../scripts/api.js'
 import { app } from '../../scripts/app.js'
 import { showAlerts } from './alerts.js'
-import { convertWorkflow } from './convert.js'
+import { convertBack, convertWorkflow } from './convert.js'
 import { element } from './dom.js'
+import { showExampleNote } from './examples.js'
 import { hidePanel, showPanel } from './panel.js'
-import { MANAGE_ALL, noteRun, planSoon, state, subscribe, update } from './state.js'
-import { equip, menuItems, updateWidgets } from './widgets.js'
+import { followGraph, forgetPlan, planSoon, readMachine } from './planning.js'
+import { followRuns } from './runs.js'
+import { MANAGE_ALL, state, subscribe, update } from './state.js'
+import { equip, isFolded, showAllSettings, updateWidgets } from './widgets.js'
 
 const TAB = 'stagehand'
-const CONVERT = 'Stagehand.Convert'
-let workflow = null
+const COMMANDS = [
+  { id: 'Stagehand.Convert', label: 'Convert to Stagehand', icon: 'pi pi-sync', function: convertWorkflow },
+  { id: 'Stagehand.ConvertBack', label: 'Convert back to stock', icon: 'pi pi-replay', function: convertBack }
+]
+const SHOW_ALL = {
+  id: 'Stagehand.ShowAllSettings',
+  label: 'Show all settings',
+  icon: 'pi pi-sliders-h',
+  function: () => showAllSettings([...app.canvas.selectedItems])
+}
 
 function openPanel() {
   if (!state.isPanelOpen) app.extensionManager.command.execute(`Workspace.ToggleSidebarTab.${TAB}`)
@@ -17,7 +28,7 @@ function openPanel() {
 
 app.registerExtension({
   name: 'Stagehand',
-  commands: [{ id: CONVERT, label: 'Convert to Stagehand', icon: 'pi pi-sync', function: convertWorkflow }],
+  commands: [...COMMANDS, SHOW_ALL],
   settings: [
     {
       id: MANAGE_ALL,
@@ -29,14 +40,17 @@ app.registerExtension({
       onChange: (value, before) => before !== undefined && planSoon({ again: true })
     }
   ],
-  menuCommands: [{ path: ['Edit'], commands: [CONVERT] }],
-  getCanvasMenuItems: () => [{ content: 'Convert to Stagehand', callback: () => convertWorkflow() }],
-  getNodeMenuItems: menuItems,
+  menuCommands: [{ path: ['Edit'], commands: COMMANDS.map((each) => each.id) }],
+  getCanvasMenuItems: () => COMMANDS.map((each) => ({ content: each.label, callback: () => each.function() })),
+  getNodeMenuItems: (node) =>
+    isFolded(node) ? [{ content: SHOW_ALL.label, callback: () => showAllSettings([node]) }] : [],
+  // Under Nodes 2.0 an older editor has no entries of packs in a node's menu.
+  getSelectionToolboxCommands: (item) => (isFolded(item) ? [SHOW_ALL.id] : []),
   nodeCreated: equip,
 
   afterConfigureGraph() {
-    update({ prompt: null, plan: null, imagined: null, skipped: [] })
-    planSoon()
+    update({ remarks: [] })
+    forgetPlan()
   },
 
   setup() {
@@ -55,16 +69,12 @@ app.registerExtension({
     showAlerts(openPanel)
     subscribe((changes) => {
       if ('machine' in changes) updateWidgets()
-      // A run's peaks belong to the workflow that it came from.
-      const open = app.extensionManager.workflow?.activeWorkflow
-      if (changes.plan && workflow !== (workflow = open)) update({ run: null })
+      if ('workflow' in changes) showExampleNote(changes.workflow)
     })
-    api.addEventListener('graphChanged', () => planSoon())
+    api.addEventListener('reconnecting', readMachine)
     api.addEventListener('reconnected', () => planSoon({ again: true }))
-    for (const type of ['execution_success', 'execution_error', 'execution_interrupted']) {
-      api.addEventListener(type, ({ detail }) => noteRun(detail.prompt_id))
-    }
-    planSoon()
+    followRuns()
+    followGraph()
   },
 
   // The list of files has been read again, so one that was missing may be there.

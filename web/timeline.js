@@ -1,7 +1,7 @@
 // For each device, a stacked bar for each stage, against what that device can give.
 import { cardLabel } from './cards.js'
 import { element, sizeText, timeText } from './dom.js'
-import { goTo } from './graph.js'
+import { goTo, nodeAt } from './graph.js'
 
 const COLOURS = ['#4c8fd6', '#e0893a', '#3fa873', '#b274c9', '#c9ab2f', '#3fb0b8', '#d66c8f', '#8a7fe0']
 const KINDS = {
@@ -14,12 +14,17 @@ const KINDS = {
   upscale: 'Upscale',
   audio_encode: 'Encode sound'
 }
-const WAYS = { split: 'split', sliced: 'in slices', spilled: 'in slices from RAM', banded: 'in bands', tiled: 'in tiles' }
-const OTHER_PARTS = { working: 'Working memory', allowance: 'Allowance', results: 'Earlier results' }
+const WAYS = { split: 'one at a time', sliced: 'in slices', spilled: 'in slices from RAM', banded: 'in bands', tiled: 'in tiles' }
+const OTHER_PARTS = { working: 'Working memory', allowance: 'Safety margin', results: 'Earlier results' }
 
 export function deviceName(id, machine) {
   const card = machine.gpus.find((each) => each.uuid === id)
   return card ? cardLabel(card, machine.gpus) : id === 'cpu' ? 'RAM' : id
+}
+
+/** A stage with no model, such as that of a large picture, goes by its node. */
+export function stageName(stage) {
+  return KINDS[stage.kind] ?? nodeAt(stage.node_id)?.title ?? stage.kind
 }
 
 /** `measured` holds the stages of a run's report. */
@@ -64,11 +69,11 @@ function row(plan, stage, device, scale, taken) {
   const mark = (className, title, mb) => element('i', { className, title, style: { left: share(mb) } })
   const own = plan.components.find((each) => each.id === stage.components[0])
   const isComputing = own?.device === device
-  const isOneOfSeveral = plan.stages.some((other) => other !== stage && other.kind === stage.kind)
+  const isOneOfSeveral = plan.stages.some((other) => other.kind === stage.kind && other.components[0] !== own?.id)
   const notes = [
     isComputing && stage.seconds != null && `about ${timeText(stage.seconds)}`,
     isComputing && WAYS[stage.way],
-    isComputing && stage.streamed_mb > 0 && `streams ${sizeText(stage.streamed_mb)}`,
+    isComputing && stage.streamed_mb > 0 && `fetches ${sizeText(stage.streamed_mb)} as needed`,
     stage.estimate === 'unknown' && 'size unknown',
     isOneOfSeveral && own && componentName(plan, own)
   ]
@@ -84,7 +89,7 @@ function row(plan, stage, device, scale, taken) {
     element(
       'span',
       {},
-      KINDS[stage.kind] ?? stage.kind,
+      stageName(stage),
       element('small', {}, notes.filter(Boolean).join(', '))
     ),
     element('span', { className: isOver && 'stagehand-over' }, figure),

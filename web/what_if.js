@@ -1,5 +1,5 @@
 // Planning for hardware that the user does not have.
-import { element, select } from './dom.js'
+import { element, note, select } from './dom.js'
 
 // What an idle desktop is taken to use.
 const SYSTEM_RAM_MB = 3072
@@ -40,28 +40,25 @@ export function describedMachine({ card, vramGb, ramGb }, live) {
   return { gpus: [{ ...chosen, device, ...memory }, ...others], host }
 }
 
-export function whatIfForm(choice, live, change) {
+/** It is made once and changes only itself, so a field keeps the focus while plans come and go. */
+export function whatIfForm(liveRamGb, change) {
   const names = [...Object.keys(CARDS), APPLE, NO_CARD]
   const options = [['', 'This machine'], ...names.map((name) => [name, name])]
-  const ramGb = choice?.ramGb ?? Math.round(live.host.total_mb / 1024)
-  const pick = (card) => change(card ? { card, vramGb: CARDS[card]?.[0], ramGb } : null)
+  const sizes = element('div', { className: 'stagehand-form' })
+  let choice = null
   const size = (label, key) => {
-    const set = ({ target }) => target.reportValidity() && change({ ...choice, [key]: target.valueAsNumber })
+    const input = ({ target }) => target.checkValidity() && change((choice = { ...choice, [key]: target.valueAsNumber }))
+    const on = { input, change: ({ target }) => target.reportValidity() }
     const limits = { type: 'number', required: true, min: 0.25, max: 4096, step: 'any' }
-    return element(
-      'label',
-      {},
-      label,
-      element('input', { ...limits, value: choice[key], on: { change: set } })
-    )
+    return element('label', {}, label, element('input', { ...limits, value: choice[key], on }))
   }
-  return element(
-    'div',
-    { className: 'stagehand-form' },
-    element('label', {}, 'What if', select('What if', options, choice?.card ?? '', pick)),
-    choice?.vramGb && size('VRAM, GiB', 'vramGb'),
-    choice && size('RAM, GiB', 'ramGb'),
-    choice &&
-      element('p', { className: 'stagehand-note' }, 'For an idle card, with up to 3 GiB of RAM in use.')
-  )
+  const pick = (card) => {
+    choice = card ? { card, vramGb: CARDS[card]?.[0], ramGb: choice?.ramGb ?? liveRamGb() } : null
+    const remark = note('For an idle card, with up to 3 GiB of RAM in use.')
+    const fields = choice ? [choice.vramGb && size('VRAM, GiB', 'vramGb'), size('RAM, GiB', 'ramGb'), remark] : []
+    sizes.replaceChildren(...fields.filter(Boolean))
+    change(choice)
+  }
+  const cards = element('label', {}, 'What if', select('What if', options, '', pick))
+  return element('div', { className: 'stagehand-form' }, cards, sizes)
 }

@@ -1,5 +1,5 @@
 // What the editor adds to Stagehand's nodes. None of it changes the inputs that are saved and sent.
-import { cardLabel, cardNamed, deviceLabel, localCards, saveNames, wordsOf } from './cards.js'
+import { cardLabel, cardMeant, deviceLabel, localCards, saveNames, wordsOf } from './cards.js'
 import { element } from './dom.js'
 import { after, allNodes, edit, growToFit, isOurs, setHidden, setValue, unsaved, widgetOf } from './graph.js'
 import { addPresets } from './presets.js'
@@ -16,8 +16,10 @@ export function equip(node) {
   const devices = widgets.filter((widget) => widget.name.endsWith('device'))
   const updates = devices.map((widget) => offerCards(node, widget))
   if (node.comfyClass === 'StagehandVRAMConfig') updates.push(addPresets(node))
+  // The editor would round 0.25 to one decimal.
+  for (const widget of widgets.filter((each) => each.name.endsWith('_gb'))) widget.options.precision = 2
   if (node.comfyClass === 'StagehandPolicy') updates.push(addEligibleCards(node))
-  after(node, 'onConfigure', () => foldedWidgets(node).forEach((widget) => setHidden(widget, true)))
+  after(node, 'onConfigure', () => fold(node))
   if (node.comfyClass === 'StagehandTextEncode') {
     after(
       node,
@@ -59,15 +61,15 @@ function addEligibleCards(node) {
     const visible = localCards().filter((card) => card.device)
     const rows = [
       ...visible.map((card) => {
-        const checked = !named.length || named.some((word) => cardNamed(word) === card)
+        const checked = !named.length || named.some((word) => cardMeant(word) === card)
         return { value: card.uuid, label: cardLabel(card), checked }
       }),
       ...named
-        .filter((word) => !visible.includes(cardNamed(word)))
+        .filter((word) => !visible.includes(cardMeant(word)))
         .map((word) => ({ value: word, label: deviceLabel(word, node), checked: true }))
     ]
     // A link needs its socket in view.
-    setHidden(text, node.inputs.find((input) => input.name === text.name)?.link == null)
+    setHidden(node, text, node.inputs.find((input) => input.name === text.name)?.link == null)
     if (shown === (shown = JSON.stringify(rows))) return
     const toggle = (row) => {
       const chosen = rows.filter((each) => each.checked !== (each === row)).map((each) => each.value)
@@ -95,13 +97,31 @@ function foldedWidgets(node) {
   return (isOurs(node.comfyClass) && node.widgets?.filter((each) => names.includes(each.name))) || []
 }
 
+function fold(node) {
+  // Folded, it holds one prompt, which may well be the negative one.
+  if (node.properties?.folded) namePrompts(node, 'text', ['CONDITIONING', 'second prompt'])
+  for (const widget of foldedWidgets(node)) setHidden(node, widget, true)
+}
+
+function namePrompts(node, text, outputs) {
+  if (node.comfyClass !== 'StagehandTextEncode') return
+  const widget = widgetOf(node, 'positive')
+  widget.label = text
+  if (widget.element) widget.element.placeholder = text
+  node.outputs.forEach((output, index) => (output.label = output.localized_name = outputs[index]))
+}
+
 function unfold(node) {
-  for (const widget of foldedWidgets(node)) setHidden(widget, false)
+  namePrompts(node, 'positive', ['positive', 'negative'])
+  for (const widget of foldedWidgets(node)) setHidden(node, widget, false)
   delete node.properties.folded
   growToFit(node)
 }
 
-export function menuItems(node) {
-  const item = { content: 'Show all settings', callback: () => edit(() => unfold(node)) }
-  return foldedWidgets(node).length ? [item] : []
+export function isFolded(node) {
+  return foldedWidgets(node).length > 0
+}
+
+export function showAllSettings(nodes) {
+  edit(() => nodes.filter(isFolded).forEach(unfold))
 }

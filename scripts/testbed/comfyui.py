@@ -53,6 +53,15 @@ def editor_flags(base_dir: Path) -> list[str]:
     return ["--front-end-root", str(base_dir / "no_editor")]
 
 
+def frontend(version: str) -> Path:
+    """The files of that release of the editor, which pip fetches on first use."""
+    folder = CACHE / f"frontend-{version}"
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", str(folder)]
+    if not folder.is_dir() and subprocess.run([*install, f"comfyui-frontend-package=={version}"]).returncode:
+        raise SetupError(f"pip could not get version {version} of the editor. Check the number.")
+    return folder / "comfyui_frontend_package" / "static"
+
+
 def import_comfyui(path: Path | str, flags: Sequence[str] = ()) -> None:
     """Puts ComfyUI on sys.path with `flags` parsed as its command line, which happens once a process."""
     if "comfy.cli_args" in sys.modules:

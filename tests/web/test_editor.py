@@ -1,13 +1,12 @@
 """The editor extension, in Chromium against a real server. Screenshots go to .cache/screenshots."""
 
-import copy
 import re
 
 import pytest
 
 from converted import unnumbered
-from editor import browsing, expect
-from example_files import EXAMPLES
+from editor import expect
+from example_files import example
 from jobs import RESIDENT, STOCK, Job, vram
 from testbed import models
 from testbed.comfyui import CACHE
@@ -17,36 +16,6 @@ pytestmark = pytest.mark.cpu_only
 
 FOREIGN = "GPU-0123abcd-0000-4000-8000-00000000beef"
 MARKUP = "<img src=x onerror=window.ran=1>"
-
-
-@pytest.fixture(scope="module")
-def browser(studio):
-    with browsing(studio) as editor:
-        yield editor
-
-
-@pytest.fixture
-def editor(browser, request):
-    yield browser
-    browser.page.screenshot(path=CACHE / "screenshots" / f"{request.node.name}.png")
-    browser.dismiss()
-    errors, browser.errors[:] = list(browser.errors), []
-    assert errors == []
-
-
-@pytest.fixture
-def cards(studio):
-    return [card["uuid"] for card in studio.get("/stagehand/devices")["gpus"]]
-
-
-def example(name, **values_by_class):
-    """With some widgets of the first node of a class changed, by position."""
-    workflow = copy.deepcopy(EXAMPLES[name])
-    for class_type, values in values_by_class.items():
-        node = next(each for each in workflow["nodes"] if each["type"] == class_type)
-        for index, value in values.items():
-            node["widgets_values"][index] = value
-    return workflow
 
 
 def test_an_example_is_planned_blocked_mended_and_run(editor, cards):
@@ -70,7 +39,7 @@ def test_an_example_is_planned_blocked_mended_and_run(editor, cards):
     editor.banner.get_by_text("Show plan").click()
     blocker = editor.panel.locator(".stagehand-blocker")
     blocker.click()
-    assert editor.selected() == ["StagehandLoader"]
+    assert editor.selected() == ["StagehandVRAMConfig"]
     words = blocker.evaluate("(each) => each.lastChild.data")
     page.screenshot(path=CACHE / "screenshots" / "blocked.png")
     refusal = editor.run()
@@ -92,14 +61,19 @@ def test_what_if_plans_for_the_chosen_card_and_leaves_run_alone(editor):
     expect(editor.status).to_contain_text("Fits")
     editor.panel.get_by_label("What if").select_option("RTX 3060")
     expect(editor.status).to_contain_text("Fits on RTX 3060")
-    expect(editor.panel).to_contain_text(re.compile(r"About \d+ s by the card's published figures"))
+    expect(editor.status).to_have_text(re.compile(r"^Fits on RTX 3060, about \d+ s$"))
+    expect(editor.status).to_have_attribute("title", re.compile("by the card's published figures"))
     expect(editor.panel.locator("h4").first).to_have_text("RTX 306012.0 GiB to use")
-    editor.panel.get_by_label("RAM, GiB", exact=True).fill("0.25")
-    editor.page.keyboard.press("Tab")
+    ram = editor.panel.get_by_label("RAM, GiB", exact=True)
+    ram.fill("0.25")
     expect(editor.status).to_contain_text("Unlikely to fit on RTX 3060")
+    editor.page.keyboard.press("Shift+Tab")
+    editor.page.keyboard.type("6")
+    expect(editor.panel.locator("h4").first).to_have_text("RTX 30606.0 GiB to use")
+    expect(editor.panel.get_by_label("VRAM, GiB")).to_be_focused()
     expect(editor.banner).to_have_count(0)
     editor.panel.get_by_label("What if").select_option("")
-    expect(editor.status).to_have_text(re.compile("^FitsPlan"))
+    expect(editor.status).to_have_text(re.compile("^Fits(,|$)"))
 
 
 def test_a_refusal_is_overridden_or_mended_by_advice_in_one_undo_step(editor, studio):
@@ -116,6 +90,7 @@ def test_a_refusal_is_overridden_or_mended_by_advice_in_one_undo_step(editor, st
     prompt_id = sent.value.json()["prompt_id"]
     expect(editor.panel.locator(".stagehand-measured").first).to_be_attached()
     assert studio.get(f"/stagehand/runs/{prompt_id}")["stages"][0]["finished"]
+    expect(editor.panel).to_contain_text(re.compile(r"Sample went \d+ MiB over the limit for Virtual GPU 0"))
 
     before, config = editor.prompt(), editor.id_of("StagehandVRAMConfig")
     expect(editor.panel.locator(".stagehand-tip").first).to_contain_text("to auto")
@@ -138,7 +113,7 @@ def test_advice_for_an_idle_card_adds_a_policy_and_each_card_shows_its_share(edi
     before = editor.prompt()
     editor.panel.locator(".stagehand-tip", has_text="Connect a Policy").first.get_by_role("button").click()
     expect(editor.status).to_have_text(re.compile("^Fits"))
-    expect(editor.panel.locator("details", has_text="blocks are shared")).to_contain_text(
+    expect(editor.panel.locator("details", has_text="blocks are shared").last).to_contain_text(
         "MiB on Virtual GPU 1"
     )
     for card in cards:
@@ -152,15 +127,34 @@ def test_presets_and_card_names_are_shown_but_only_settings_and_uuids_are_saved(
     config = editor.id_of("StagehandVRAMConfig")
     assert editor.value(config, "preset") == "Balanced"
     found = {}
-    for preset in ("Automatic", "Keep on GPU", "Balanced", "Low VRAM", "Low VRAM fp8", "Low RAM"):
+    for preset in (
+        "Automatic",
+        "Keep on GPU",
+        "Balanced",
+        "Low VRAM",
+        "Low VRAM fp8",
+        "DiffSynth defaults",
+        "Low RAM",
+    ):
         editor.set(config, preset=preset)
         found[preset] = " ".join(editor.prompt()[config]["inputs"].values())
         assert editor.value(config, "preset") == preset
-    assert found["Low VRAM fp8"] == "cpu float8_e4m3fn " * 3 + "cuda auto" and len(set(found.values())) == 6
+    assert found["Low VRAM fp8"] == "cpu float8_e4m3fn " * 3 + "cuda auto" and len(set(found.values())) == 7
+    assert found["DiffSynth defaults"] == "cpu bfloat16 cpu bfloat16 cuda bfloat16 cuda bfloat16"
+
+    editor.choose(config, "preset", "Keep on GPU")
     editor.choose(config, "computation_device", "Virtual GPU 1")
+    assert list(editor.prompt()[config]["inputs"].values()) == [cards[1], "auto"] * 4
+    editor.choose(config, "preset", "Low RAM")
     saved = next(node for node in editor.workflow()["nodes"] if str(node["id"]) == config)
-    assert saved["widgets_values"] == ["disk", "auto", "disk", "auto", "cuda", "auto", cards[1], "auto"]
+    assert saved["widgets_values"] == ["disk", "auto"] * 2 + [cards[1], "auto"] * 2
+    editor.choose(config, "offload_device", "cpu")
     assert editor.value(config, "preset") == "Custom"
+
+
+def test_a_new_vram_config_changes_no_picture(editor):
+    values = "() => LiteGraph.createNode('StagehandVRAMConfig').widgets.map((each) => each.value)"
+    assert editor.js(values) == ["cpu", "auto"] * 2 + ["cuda", "auto"] * 2 + ["Balanced"]
 
 
 def test_cards_from_another_machine_stay_until_they_are_remapped(editor, cards):
@@ -170,7 +164,7 @@ def test_cards_from_another_machine_stay_until_they_are_remapped(editor, cards):
     node["properties"]["card_names"], policy = {FOREIGN: "RTX 3090"}, str(node["id"])
     editor.show_panel(False)
     editor.open(workflow)
-    expect(editor.banner).to_contain_text("is not a GPU that ComfyUI sees")
+    expect(editor.banner).to_contain_text("is RTX 3090, which is not a GPU that ComfyUI sees")
     assert list(editor.prompt()[policy]["inputs"].values()) == node["widgets_values"]
     editor.banner.get_by_text("Remap cards").click()
     editor.panel.get_by_label("RTX 3090").select_option(label="Virtual GPU 1")
@@ -204,10 +198,17 @@ def test_a_stock_workflow_is_converted_undone_saved_and_reloaded(editor, studio,
         == unnumbered(by_route, stock.keys())
         != unnumbered(stock, stock.keys())
     )
-    editor.command("Comfy.Undo")
-    assert editor.prompt() == stock
-    editor.command("Comfy.Redo")
-    assert editor.prompt() == staged
+    editor.dismiss()
+    editor.click_canvas()
+    editor.page.keyboard.press("Control+z")
+    editor.wait_for_prompt(stock)
+    editor.page.keyboard.press("Control+y")
+    editor.wait_for_prompt(staged)
+    editor.pick_from_edit_menu("Convert back to stock")
+    editor.wait_for_prompt(stock)
+    editor.pick_from_edit_menu("Undo")
+    editor.wait_for_prompt(staged)
+    editor.dismiss()
 
     decode = editor.id_of("StagehandVAEDecode")
     assert editor.on_node(decode, "(node) => node.size[1]") < 80
@@ -231,8 +232,7 @@ def test_with_all_workflows_managed_a_stock_one_is_planned_and_measured_and_stay
     editor.dismiss()
     editor.show_panel()
     expect(convert).to_be_visible()
-    setting = "(value) => app.extensionManager.setting.set('Stagehand.ManageAllWorkflows', value)"
-    editor.js(setting, True)
+    editor.set_setting("Stagehand.ManageAllWorkflows", True)
     try:
         expect(editor.panel).to_contain_text("Stagehand has no loader for this kind of model")
         expect(editor.status).to_contain_text("Fits")
@@ -242,7 +242,7 @@ def test_with_all_workflows_managed_a_stock_one_is_planned_and_measured_and_stay
         expect(editor.panel).not_to_contain_text("has changed since")
         assert editor.prompt() == stock
     finally:
-        editor.js(setting, False)
+        editor.set_setting("Stagehand.ManageAllWorkflows", False)
     expect(convert).to_be_visible()
 
 
@@ -255,7 +255,10 @@ def test_subgraphs_keep_their_values_and_a_blocker_leads_into_them(editor, studi
     editor.command("Stagehand.Convert")
     by_route = studio.post("/stagehand/convert", {"prompt": stock})["prompt"]
     assert unnumbered(editor.prompt(), stock.keys()) == unnumbered(by_route, stock.keys())
+    editor.command("Stagehand.ConvertBack")
+    assert editor.prompt() == stock
     if name == "image_z_image_turbo":
+        editor.command("Comfy.Undo")
         expect(editor.banner).to_contain_text("there is no")
         editor.dismiss()
         editor.banner.get_by_text("Go to node").click()
@@ -288,19 +291,23 @@ def test_names_are_text_in_a_light_theme(editor):
     assert max(map(int, re.findall(r"\d+", colour)[:3])) < 100
 
 
-def test_each_node_has_a_help_page_that_names_its_inputs(studio):
+def test_each_node_has_a_help_page_that_explains_its_inputs(studio):
     described = {key: node for key, node in studio.get("/object_info").items() if key.startswith("Stagehand")}
     for name, node in described.items():
         page = studio.get(f"/extensions/comfyui-stagehand/docs/{name}.md").decode()
+        explained = " ".join(re.findall(r"^\| (`.*?) \| \S", page, re.MULTILINE))
         inputs = [each for group in ("required", "optional") for each in node["input"].get(group, ())]
-        assert [each for each in inputs if f"`{each}`" not in page and not each[-1].isdigit()] == [], name
+        assert [each for each in inputs if f"`{each}`" not in explained and not each[-1].isdigit()] == [], (
+            name
+        )
 
 
 def test_the_self_check_gives_a_report_to_copy(editor):
-    """Last, because it gives the server rates."""
+    """It gives the server rates."""
     page, requests = editor.page, []
     page.context.grant_permissions(["clipboard-read"])
     editor.show_panel()
+    editor.panel.locator("summary", has_text="This machine").click()
     editor.panel.get_by_role("button", name="Run self-check").click()
     expect(editor.panel).to_contain_text(re.compile(r"All \d+ checks passed"))
     page.on("request", lambda request: requests.append(request.method))
