@@ -158,10 +158,13 @@ class Editor:
         self.click_title(path, "right")
         self.page.get_by_text(entry, exact=True).last.click()
 
-    def pick_from_edit_menu(self, entry):
+    def open_edit_menu(self):
         self.page.locator(".comfy-menu-button-wrapper, [data-testid=comfy-menu-button]").first.click()
         self.page.get_by_role("menuitem", name="Edit", exact=True).hover()
-        self.page.get_by_role("menuitem", name=entry).last.click()
+        return self.page.get_by_role("menuitem")
+
+    def pick_from_edit_menu(self, entry):
+        self.open_edit_menu().filter(has_text=entry).last.click()
 
     def set_setting(self, name, value):
         self.js("([name, value]) => app.extensionManager.setting.set(name, value)", [name, value])
@@ -199,7 +202,7 @@ class Editor:
         toggle.last.click()
 
     def _type(self, around, value):
-        around.locator("xpath=descendant-or-self::input").first.click()
+        around.locator("xpath=descendant-or-self::input").first.click(force=True)  # under a slider
         self.page.keyboard.press("Control+a")
         self.page.keyboard.type(str(value))
         self.page.keyboard.press("Enter")

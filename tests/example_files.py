@@ -6,20 +6,24 @@ import shutil
 
 import torch
 
-from testbed import architectures, families, gguf_files, models
+from testbed import architectures, full_size, gguf_files, models
 from testbed.comfyui import ROOT
 from testbed.random_weights import write_sparse
+from testbed.workflows import WAN_14B
 
 SD15 = "v1-5-pruned-emaonly-fp16.safetensors"
 EXAMPLES = {path.stem: json.loads(path.read_bytes()) for path in sorted((ROOT / "workflows").glob("*.json"))}
 
 
-def write_stand_ins(folder, models_dir, flux_blocks=(1, 1), wan_size=(128, 256, 2)):
+def write_stand_ins(folder, models_dir, is_full_size=False):
+    """With `models_dir`, SD 1.5 is the small one from there, which can run."""
+    flux_blocks, wan_size, vae_width = ((19, 38), WAN_14B, 96) if is_full_size else ((1, 1), (128, 256, 2), 8)
+
     def write(name, shapes, dtype=torch.float16, **blobs):
         write_sparse(folder / f"{name}.safetensors", models.in_dtype(shapes, dtype), blobs)
 
     flux = architectures.flux(*flux_blocks, context=4096)
-    write("checkpoints/sd_xl_base_1.0", sdxl_checkpoint())
+    write("checkpoints/sd_xl_base_1.0", full_size.sdxl_shapes())
     write("diffusion_models/flux1-schnell", flux, torch.bfloat16)
     gguf_files.write_sparse_gguf(folder / "diffusion_models/flux1-schnell-Q4_K_S.gguf", "flux", flux)
     write("text_encoders/t5xxl_fp16", architectures.t5("t5_config_xxl"))
@@ -30,18 +34,11 @@ def write_stand_ins(folder, models_dir, flux_blocks=(1, 1), wan_size=(128, 256, 
         write(name, architectures.wan(*wan_size), torch.float8_e4m3fn)
     umt5, tokenizer = architectures.t5("umt5_config_xxl"), models.small_tokenizer()
     write("text_encoders/umt5_xxl_fp8_e4m3fn_scaled", umt5, torch.float8_e4m3fn, spiece_model=tokenizer)
-    write("vae/wan_2.1_vae", architectures.wan_vae(8), torch.bfloat16)
-    shutil.copy(models.model_path(models_dir, models.SD15), folder / "checkpoints" / SD15)
-
-
-def sdxl_checkpoint():
-    parts = {
-        "model.diffusion_model.": families.shapes_of(families.FAMILIES["SDXL"]),
-        "conditioner.embedders.0.transformer.": architectures.clip_l(),
-        "conditioner.embedders.1.model.transformer.": architectures.clip_g(),
-        "first_stage_model.": architectures.image_vae(4, quant_convs=True),
-    }
-    return {prefix + name: shape for prefix, shapes in parts.items() for name, shape in shapes.items()}
+    write("vae/wan_2.1_vae", architectures.wan_vae(vae_width), torch.bfloat16)
+    if models_dir:
+        shutil.copy(models.model_path(models_dir, models.SD15), folder / "checkpoints" / SD15)
+    else:
+        write(f"checkpoints/{SD15.removesuffix('.safetensors')}", models.sd15_shapes(is_full_size))
 
 
 def example(name, **values_by_class):

@@ -2,7 +2,7 @@
 import { app } from '../../scripts/app.js'
 import { frames, rootGraph } from './graph.js'
 
-const SCALE = 0.85
+const SCALE = 1
 const MARGIN = [110, 150] // clear of the editor's bars
 const seen = new WeakSet()
 

@@ -127,7 +127,6 @@ function blockers() {
 }
 
 function advice() {
-  if (state.isAdvising) return note('Looking for what to change…')
   const entry = ({ message, changes }) =>
     element(
       'div',
@@ -135,7 +134,7 @@ function advice() {
       element('span', {}, message),
       button('Apply', () => applyAdvice(changes))
     )
-  return shown().plan?.advice.map(entry)
+  return [shown().plan?.advice.map(entry), state.isAdvising && note('Looking for what to change…')]
 }
 
 function remapping() {

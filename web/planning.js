@@ -95,10 +95,13 @@ async function plan(signal) {
   show({ ...NO_PLAN, prompt, plan: live, imagined, isWaiting, isAway: false, isAdvising: toAdvise.length > 0 })
   wanted = {}
   for (const each of toAdvise) {
-    const { advice, warnings } = await finishedPlan({ prompt, machine: each.machine }, signal)
-    Object.assign(each.plan, { advice, warnings }) // the search also tells of idle cards
+    // The search also tells of idle cards.
+    await finishedPlan({ prompt, machine: each.machine }, signal, ({ advice, warnings }) => {
+      Object.assign(each.plan, { advice, warnings })
+      show({ plan: live })
+    })
   }
-  if (toAdvise.length) show({ plan: live, isAdvising: false })
+  show({ isAdvising: false })
   planned = text
 }
 
@@ -108,9 +111,10 @@ function mayHaveAdvice(plan, machine) {
 }
 
 /** An analysis that runs out of time keeps its traces, so asking again takes it further. */
-async function finishedPlan(request, signal) {
+async function finishedPlan(request, signal, showEach) {
   for (let round = 1; ; round++) {
     const plan = await server.plan({ ...request, convert: managesAll() }, signal)
+    showEach?.(plan)
     if (round === MAX_ROUNDS || !plan.warnings.some((each) => each.code === 'out_of_time')) return plan
   }
 }

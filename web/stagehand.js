@@ -73,6 +73,9 @@ app.registerExtension({
     })
     api.addEventListener('reconnecting', readMachine)
     api.addEventListener('reconnected', () => planSoon({ again: true }))
+    // The first runs teach the server this machine's speed.
+    const lacksRates = () => state.isPanelOpen && state.plan && state.plan.rates !== 'measured'
+    api.addEventListener('execution_success', () => lacksRates() && planSoon({ again: true }))
     followRuns()
     followGraph()
   },

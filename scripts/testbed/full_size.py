@@ -1,15 +1,18 @@
 """Published models at their real sizes, as sparse files of zeros: they can be planned, but draw nothing."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from . import architectures, workflows
+from . import architectures, families, workflows
 from .graphs import Graph
 from .models import in_dtype, small_tokenizer
 from .random_weights import write_sparse
 from .workflows import Files, Job
+
+_DESKTOP_VRAM_MB, _DESKTOP_RAM_MB = 600, 4096
 
 
 def write_flux(folder: Path) -> Files:
@@ -30,6 +33,39 @@ def write_wan(folder: Path) -> Files:
         _write(folder, "text_encoders", "umt5", text, torch.float16, {"spiece_model": small_tokenizer()}),
         _write(folder, "vae", "wan_vae", architectures.wan_vae(96)),
     )
+
+
+def sdxl_shapes() -> architectures.Shapes:
+    parts = {
+        "model.diffusion_model.": families.shapes_of(families.FAMILIES["SDXL"]),
+        "conditioner.embedders.0.transformer.": architectures.clip_l(),
+        "conditioner.embedders.1.model.transformer.": architectures.clip_g(),
+        "first_stage_model.": architectures.image_vae(4, quant_convs=True),
+    }
+    return {prefix + name: shape for prefix, shapes in parts.items() for name, shape in shapes.items()}
+
+
+def write_sdxl(folder: Path) -> Files:
+    return (_write(folder, "checkpoints", "sdxl", sdxl_shapes(), torch.float16),)
+
+
+def machine_with(cards_gb: Sequence[int], ram_gb: int) -> dict[str, Any]:
+    """A described machine on which a desktop runs. Its cards are as fast as an RTX 3060."""
+    cards = [
+        {
+            "uuid": f"GPU-{index + 1:08}",
+            "name": "NVIDIA GeForce RTX 3060",
+            "device": f"cuda:{index}",
+            "total_mb": size_gb * 1024,
+            "free_mb": size_gb * 1024 - _DESKTOP_VRAM_MB,
+            "compute_capability": "8.6",
+        }
+        for index, size_gb in enumerate(cards_gb)
+    ]
+    return {
+        "gpus": cards,
+        "host": {"total_mb": ram_gb * 1024, "available_mb": ram_gb * 1024 - _DESKTOP_RAM_MB},
+    }
 
 
 def graph(

@@ -35,13 +35,16 @@ _SMALL_WAN = (128, 256, 2)  # dim, ffn_dim, layers
 MEDIUM_WAN = (1024, 4096, 8)
 
 
-def write_sd15(path: Path, seed: int = 0, full_size: bool = False) -> None:
-    shapes = (
+def sd15_shapes(full_size: bool) -> Shapes:
+    return (
         _prefixed("model.diffusion_model.", architectures.sd15_unet(full_size))
         | _prefixed("cond_stage_model.transformer.", architectures.clip_l())
         | _prefixed("first_stage_model.", architectures.image_vae(4, quant_convs=True))
     )
-    write_safetensors(path, in_dtype(shapes, torch.float16), seed)
+
+
+def write_sd15(path: Path, seed: int = 0, full_size: bool = False) -> None:
+    write_safetensors(path, in_dtype(sd15_shapes(full_size), torch.float16), seed)
 
 
 def write_sd15_control(path: Path, seed: int = 0) -> None:

@@ -100,6 +100,7 @@ def test_a_converted_workflow_runs_and_no_file_is_overwritten(stagehand, tmp_pat
     status, _, err = stagehand("convert", prompt, "-o", path := tmp_path / "staged.json")
     assert status == 0 and "Node 99 stays" in err
     written = path.read_bytes()
+    assert json.loads(stagehand("convert", json.loads(written), "--to-stock")[1]) == prompt
     assert stagehand("convert", {}, "-o", path)[0] == 2 and path.read_bytes() == written
     status, out, _ = stagehand("run", path, "--json")
     assert status == 0 and [each["kind"] for each in json.loads(out)["stages"]] == ["sample", "decode"]

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import shutil
 from collections import Counter
 from urllib.parse import quote
 
@@ -12,10 +13,11 @@ from comfy_cli.workflow_to_api import convert_ui_to_api
 
 from comfyui_stagehand.placement.conversion.layout import Box, box_of
 from converted import unnumbered
-from example_files import EXAMPLES
+from example_files import EXAMPLES, write_stand_ins
 from plans import codes
 from servers import held_queue
 from testbed.comfyui import ROOT
+from testbed.full_size import machine_with
 from testbed.templates import STOCK_LOADER, graphs_of, local_templates, nodes_of
 
 pytestmark = pytest.mark.cpu_only
@@ -173,3 +175,33 @@ def test_an_example_validates_and_says_where_its_models_are(studio, to_api, name
     assert {stage["estimate"] for stage in plan["stages"]} == {"traced"}
     with held_queue(studio):
         assert studio.post("/prompt", {"prompt": prompt})["node_errors"] == {}
+
+
+@pytest.fixture(scope="module")
+def full_size_files(studio, tmp_path_factory):
+    """Beside the small ones, in a subfolder of that name."""
+    write_stand_ins(written := tmp_path_factory.mktemp("full"), None, is_full_size=True)
+    homes = [each.rename(studio.base_dir / "models" / each.name / "full") for each in written.iterdir()]
+    yield
+    for each in homes:
+        shutil.rmtree(each)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_fits_the_machine_that_its_note_names(studio, to_api, full_size_files, name):
+    (note,) = (
+        each["widgets_values"][0] for each in EXAMPLES[name]["nodes"] if each["type"] == "MarkdownNote"
+    )
+    cards_gb, ram_gb = re.findall(r"(\d+) GB card", note), re.search(r"card with (\d+) GiB of RAM", note)[1]
+    assert cards_gb and set(re.findall(r"(\d+) GB", name)) <= set(cards_gb)
+    prompt = to_api(EXAMPLES[name])
+    for node in (each for each in prompt.values() if each["class_type"] == "StagehandModelConfig"):
+        node["inputs"]["file"] = f"full/{node['inputs']['file']}"
+    request = {
+        "prompt": prompt,
+        "machine": machine_with(list(map(int, cards_gb)), int(ram_gb)),
+        "advice": False,
+    }
+    plan = studio.post("/stagehand/analyze", request)["placement_plan"]
+    assert plan["verdict"] == "fits", [*plan["blockers"], *plan["warnings"]]
+    assert max(each["weights_mb"] for each in plan["components"]) > 1500

@@ -31,5 +31,7 @@ def test_at_most_six_modules_lie_directly_in_the_comfyui_package():
 
 
 def test_the_architecture_page_names_each_module_once_and_no_other():
-    named = re.findall(r"`(\w+\.py)`", (ROOT / "docs" / "architecture.md").read_text("utf-8"))
+    named = re.findall(
+        r"`(\w+\.py)`", (ROOT / "docs" / "contributing" / "architecture.md").read_text("utf-8")
+    )
     assert sorted(named) == sorted(path.name for path in MODULES if path.stem != "__init__")

@@ -211,9 +211,17 @@ def test_a_run_shows_its_progress_and_its_measurements_stay_with_its_workflow(ed
     editor.switch_to("ran")
     expect(measured.first).to_be_attached()
     editor.save("ran")
+
+    def with_a_crawl(route):
+        report = route.fetch().json()
+        report["stages"][0]["crawl"] = "The driver is swapping."
+        route.fulfill(json=report)
+
+    editor.page.route("**/stagehand/runs/*", with_a_crawl)
     editor.reload()
     editor.show_panel()
     expect(measured.first).to_be_attached()
+    expect(editor.panel.locator(".stagehand-stages .stagehand-warning")).to_contain_text("is swapping")
 
 
 def limited(editor, name):
