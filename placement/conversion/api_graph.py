@@ -8,6 +8,7 @@ from typing import Any
 
 from ..graph_format import check_api_graph, is_link
 from . import restoring
+from .restoration import StagedNode
 from .rules import (
     ORIGIN,
     Moved,
@@ -95,12 +96,12 @@ def restore(graph: Any, install: Install) -> tuple[Graph, list[Skipped], list[Sk
     return restored, restoration.skipped, restoration.notes
 
 
-def _staged_node(node_id: str, entry: dict[str, Any], users: list[list[Any]]) -> restoring.StagedNode:
+def _staged_node(node_id: str, entry: dict[str, Any], users: list[list[Any]]) -> StagedNode:
     inputs = entry.get("inputs", {})
     values = {name: value for name, value in inputs.items() if not is_link(value)}
     links = {name: (value[0], value[1]) for name, value in inputs.items() if name not in values}
     used, origin = {link[1] for link in users}, _meta_of(entry).get(ORIGIN)
-    return restoring.StagedNode(node_id, entry["class_type"], values, links, used, origin=origin)
+    return StagedNode(node_id, entry["class_type"], values, links, used, origin=origin)
 
 
 def _meta_of(entry: dict[str, Any]) -> dict[str, Any]:

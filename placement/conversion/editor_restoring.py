@@ -6,7 +6,7 @@ from typing import Any
 from . import editor_nodes, layout, restoring
 from .editor_nodes import Json
 from .editor_workflow import EditorWorkflow, links_from, links_into, list_links_at_their_outputs, opened
-from .restoring import Restoration, StagedNode
+from .restoration import Place, Restoration, StagedNode
 from .rules import ORIGIN, Moved, NewNode, Skipped
 from .shapes import Install
 
@@ -61,7 +61,7 @@ class _GraphRestorer:
             (node.get("properties") or {}).get(ORIGIN),
         )
 
-    def _write(self, new: NewNode, place: restoring.Place) -> Json:
+    def _write(self, new: NewNode, place: Place) -> Json:
         moved = {
             each: self._staged[str(each.node_id)] for each in new.inputs.values() if isinstance(each, Moved)
         }
