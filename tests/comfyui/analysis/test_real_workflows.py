@@ -280,5 +280,5 @@ def test_a_diamond_of_merges_holds_each_config_once(comfy):
 
 @pytest.mark.cpu_only
 def test_every_row_of_the_table_is_in_the_docs(pytestconfig):
-    docs = (pytestconfig.rootpath.parent / "docs" / "planning.md").read_text(encoding="utf-8")
+    docs = (pytestconfig.rootpath.parent / "docs" / "other-packs.md").read_text(encoding="utf-8")
     assert [name for name in table() if name.removesuffix(" (rgthree)") not in docs] == []
