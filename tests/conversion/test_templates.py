@@ -47,7 +47,8 @@ def test_every_template_converts_alike_in_both_formats_and_is_analyzed(studio, t
     free_of_stock, found, logged = 0, Counter(), len(studio.log)
     for name, workflow in local_templates().items():
         stock = to_api(workflow)
-        prompt, skipped = studio.post("/stagehand/convert", {"prompt": stock}).values()
+        answer = studio.post("/stagehand/convert", {"prompt": stock})
+        prompt, skipped = answer["prompt"], answer["skipped"]
         left = {key for key, node in prompt.items() if STOCK_LOADER.fullmatch(node["class_type"])}
         assert left <= {each["node_id"] for each in skipped}, name
         drawn = conversions[name]["workflow"]

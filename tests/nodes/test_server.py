@@ -27,7 +27,7 @@ def test_the_main_job_gives_stocks_picture_with_progress_and_previews(server, co
     assert run.digest(digest)["sha256"] == expected
     assert [each["value"] for each in run.seen("progress") if each["node"] == sampler.id] == [1, 2]
     assert run.seen("preview")
-    assert "streamed from disk" in server.log
+    assert "read from disk as needed" in server.log
 
 
 @pytest.mark.mainly("gpu")
@@ -80,7 +80,7 @@ def test_an_invalid_plan_is_refused_at_the_queue(server):
     with pytest.raises(Refused) as refusal:
         server.queue(prompt)
     ((node_id, errors),) = refusal.value.body["node_errors"].items()
-    assert refusal.value.status == 400 and prompt[node_id]["class_type"] == "StagehandLoader"
+    assert refusal.value.status == 400 and prompt[node_id]["class_type"] == "StagehandSampler"
     assert "wan_medium.safetensors needs at least 281 MiB in RAM" in errors["errors"][0]["details"]
 
 

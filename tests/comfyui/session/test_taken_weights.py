@@ -12,6 +12,7 @@ from comfy import ops, quant_ops
 from comfy.ops import cast_bias_weight
 
 from comfyui_stagehand.placement.comfyui.session.state import SESSION
+from comfyui_stagehand.placement.runtime import layer as runtime_layer
 from comfyui_stagehand.placement.runtime.loans import Loans
 from comfyui_stagehand.placement.runtime.stream import Stream
 from comfyui_stagehand.placement.tracing.tracer import Tracer
@@ -147,6 +148,7 @@ def test_a_pointer_to_a_norms_weight_outlasts_the_next_linear_layer(comfy, monke
                 alive.append(kept[-1]() is not None)
         return attend(attention, x, *args, **kwargs)
 
+    monkeypatch.setattr(runtime_layer, "_MAX_FIXTURE_BYTES", 0)  # or so small a norm stays, and needs no copy
     monkeypatch.setattr(Loans, "keep_for_pointer", noting)
     monkeypatch.setattr(wan.WanSelfAttention, "forward", pointing)
     narrow = {f"{tier}_dtype": "float8_e4m3fn" for tier in ("offload", "onload", "preparing")}
