@@ -17,6 +17,12 @@ from .unpacking import unpack
 _CAST_CHUNK_ELEMENTS = 1 << 20
 
 
+def _scratch(count: int, dtype: torch.dtype) -> torch.Tensor:
+    """From plain malloc. glibc does not reuse torch's aligned blocks at once, so each reading thread's heap
+    would grow by several, and no trim gives the end of such a heap back."""
+    return torch.frombuffer(numpy.empty(max(1, count) * dtype.itemsize, numpy.uint8), dtype=dtype)
+
+
 class Source(ABC):
     reads_in_pieces = True  # False if any piece costs as much as the whole
 
@@ -70,7 +76,7 @@ class Unpacked(Source):
             piece = out[done : done + _CAST_CHUNK_ELEMENTS]
             first, skipped = divmod(start + done, size)
             count = math.ceil((skipped + piece.numel()) / size)
-            blocks = torch.empty(count * block_bytes, dtype=torch.uint8, device="cpu")
+            blocks = _scratch(count * block_bytes, torch.uint8)
             self.packed.read_into(blocks, first * block_bytes)
             piece.copy_(unpack(blocks, self.packing, self.dtype)[skipped : skipped + piece.numel()])
 
@@ -111,7 +117,7 @@ class Cast(Source):
 
     def read_into(self, out: torch.Tensor, start: int) -> None:
         inner = self.inner.opened()
-        scratch = torch.empty(min(out.numel(), _CAST_CHUNK_ELEMENTS), dtype=inner.dtype, device="cpu")
+        scratch = _scratch(min(out.numel(), _CAST_CHUNK_ELEMENTS), inner.dtype)
         for done in range(0, out.numel(), _CAST_CHUNK_ELEMENTS):
             piece = scratch[: out.numel() - done]
             inner.read_into(piece, start + done)
@@ -162,7 +168,7 @@ class _Rows(Source):
             return
         head = self._count // self._heads
         first, skipped = divmod(start, head)
-        heads = torch.empty(math.ceil((skipped + len(out)) / head) * head, dtype=self.dtype, device="cpu")
+        heads = _scratch(max(1, math.ceil((skipped + len(out)) / head)) * head, self.dtype)
         self._stored.read_into(heads, first * head)
         halves = heads.view(-1, head // self._row // 2, 2, self._row).transpose(1, 2)
         out.copy_(halves.reshape(-1)[skipped : skipped + len(out)])
