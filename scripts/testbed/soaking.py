@@ -102,6 +102,8 @@ def soak(
     Analyses and /free, which take a third of the time, come `sparser` times less often.
     """
     server.post("/testbed/freeze")
+    # For new caches in ComfyUI. They have cycles, so the frozen ones would keep their models for good.
+    server.post("/free", {"free_memory": True})
     chance, outcome = random.Random(seed), Outcome()
     pictures = [
         Picture(family, file, has_lora, side)
@@ -128,6 +130,7 @@ def soak(
             end = _run(server, graph, expected[picture], kind, after, frees=chance.random() < 0.15 / sparser)
             for analysis in analyses:
                 analysis.result(HANG_SECONDS)
+            server.post("/history", {"clear": True})  # ComfyUI would keep 10,000 prompts there
             tell(f"{number}: {picture.file}, {kind or 'no fault'}: {end}")
             if end.startswith("WRONG"):
                 outcome.faults.append(f"Prompt {number} ({picture}, {kind} after {after}): {end}")
@@ -248,7 +251,6 @@ def _level(server: ComfyServer) -> Level:
     picture = Picture("wan", models.WAN, False, 32)
     for number, staged_nodes in enumerate((False, True)):
         server.run(_graph(picture, Placement("disk disk disk", staged_nodes), (1 << 29) + number))
-    server.post("/history", {"clear": True})  # ComfyUI keeps 10,000 prompts there
     time.sleep(2)  # ComfyUI collects garbage after it says that it is done
     process = psutil.Process(server.pid)
     files = process.num_fds() if hasattr(process, "num_fds") else len(process.open_files())
