@@ -98,7 +98,7 @@ class Editor:
         deadline = time.monotonic() + WAIT_MS / 1000
         while (found := read()) != expected and time.monotonic() < deadline:
             self.page.wait_for_timeout(100)
-        assert found == expected
+        assert found == expected, f"{found} is not {expected}"
 
     def id_of(self, class_type):
         return next(key for key, node in self.prompt().items() if node["class_type"] == class_type)
@@ -130,6 +130,11 @@ class Editor:
             app.canvas.draw(true, true)
         }"""
         self.on_node(path, centre)
+        self._wait_for_a_frame()
+
+    def _wait_for_a_frame(self):
+        """Nodes 2.0 follow the view only then, and a click before it would land on what was there."""
+        self.js("() => new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
 
     def click_widget(self, path, name):
         self.centre(path)
@@ -151,7 +156,15 @@ class Editor:
 
     def click_canvas(self):
         """Where there is no node."""
-        self.js("() => { app.canvas.ds.offset = [-9000, -9000]; app.canvas.draw(true, true) }")
+        self._click_after("app.canvas.ds.offset = [-9000, -9000]")
+
+    def click_farther_down(self):
+        """Where nothing has been pasted yet."""
+        self._click_after("app.canvas.ds.offset[1] -= 1500 + 500 * app.graph.nodes.length")
+
+    def _click_after(self, move):
+        self.js(f"() => {{ {move}; app.canvas.draw(true, true) }}")
+        self._wait_for_a_frame()
         self.page.mouse.click(900, 500, delay=30)
 
     def pick_from_menu(self, path, entry):

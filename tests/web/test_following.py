@@ -116,8 +116,7 @@ class User:
         self.editor.click_title(self.root_node("SaveImage"))
         self.keys("Control+c")
         count = len(self.editor.prompt())
-        self.editor.js("() => { app.canvas.ds.offset[1] -= 1500 + 500 * app.graph.nodes.length }")
-        self.editor.page.mouse.click(900, 400, delay=30)
+        self.editor.click_farther_down()
         self.keys("Control+Shift+v")
         self.editor.eventually(lambda: len(self.editor.prompt()), count + 1)
 
