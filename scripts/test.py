@@ -22,6 +22,8 @@ TESTS = ROOT / "tests"
 MACHINES = ("cpu", "gpu")
 ONE_PROCESS = ("--machine", "--pure", "-h", "--help", "--version")
 NOTHING_COLLECTED = 5
+# Not `-m pytest`, which puts the pack's root on sys.path, where nodes/ hides ComfyUI's nodes.py.
+PYTEST = ("-c", "import sys; sys.path[:] = filter(None, sys.path); import pytest; sys.exit(pytest.main())")
 QUICK_ON_WINDOWS = (
     "windows",
     "devices",
@@ -38,8 +40,7 @@ class Pass(NamedTuple):
 
 
 def pytest_command(arguments: list[str]) -> list[str]:
-    # Not `python -m pytest`, which puts the pack's root on sys.path, where nodes/ hides ComfyUI's nodes.py.
-    command = [str(environment.program("pytest")), "-c", str(TESTS / "pytest.ini"), *arguments]
+    command = [str(environment.python()), *PYTEST, "-c", str(TESTS / "pytest.ini"), *arguments]
     return command if names_tests(arguments) else [*command, str(TESTS)]
 
 
@@ -67,9 +68,7 @@ def windows_pass(half: int, arguments: list[str]) -> Pass:
     folders = QUICK_ON_WINDOWS if "--quick" in arguments else (".",)
     tests = [] if names_tests(arguments) else [wine.windows_path(TESTS / each) for each in folders]
     others = [each for each in arguments if each not in ("--windows", "--quick")]
-    # Isolated from the working folder, for the reason that `python -m pytest` is not used elsewhere.
-    command = wine.python_command(["-P", "-m", "pytest", *options, *others, *tests])
-    return Pass(command, wine.variables())
+    return Pass(wine.python_command([*PYTEST, *options, *others, *tests]), wine.variables())
 
 
 def start(one: Pass, log: Path) -> subprocess.Popen[bytes]:

@@ -24,6 +24,11 @@ def program(name: str) -> Path:
     return VENV / "Scripts" / f"{name}.exe" if os.name == "nt" else VENV / "bin" / name
 
 
+def python() -> Path:
+    """The interpreter that has the requirements."""
+    return Path(sys.executable) if _is_provided() else program("python")
+
+
 def prepare(*more_requirements: Path) -> None:
     """Makes the environment ready, at once if nothing changed. Exits with a message if it cannot."""
     if _is_provided():
