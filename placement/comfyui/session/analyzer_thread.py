@@ -48,4 +48,11 @@ class AnalyzerThread:
                 pace.check()
                 return work()
 
-        return await asyncio.get_running_loop().run_in_executor(self._executor, paced)
+        return await asyncio.get_running_loop().run_in_executor(self._executor, _on_passing_thread, paced)
+
+
+def _on_passing_thread(work: Callable[[], T]) -> T:
+    """A thread that has run a large tensor operation keeps OpenMP workers until it ends. With more workers
+    than cores, GNU OpenMP sleeps between operations, which slows all of the process's work on the CPU."""
+    with ThreadPoolExecutor(1, thread_name_prefix="analysis") as passing:
+        return passing.submit(work).result()

@@ -101,6 +101,12 @@ def test_a_run_goes_before_the_editors_analyses_which_then_finish(comfy, needs):
     assert comfy.wait_for(scene()) == [{"done": True}] * 5
 
 
+def test_an_analysis_leaves_no_thread_that_could_keep_openmp_workers(comfy):
+    thread = AnalyzerThread()
+    assert not comfy.wait_for(thread.for_run(threading.current_thread)).is_alive()
+    assert not comfy.wait_for(thread.for_client(threading.current_thread, bool)).is_alive()
+
+
 async def served(scene):
     app = web.Application()
     app.router.add_post("/", routes._analyze)
