@@ -14,6 +14,8 @@ SETTINGS = {
     "Comfy.TutorialCompleted": True,
     "Comfy.Workflow.ShowMissingModelsWarning": False,
     "Comfy.Minimap.Visible": False,
+    # Tests move the view and click the same pixel again, sooner than a hand could.
+    "Comfy.Pointer.DoubleClickTime": 0,
 }
 # Without these it keeps calling home.
 FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-gpu"]
