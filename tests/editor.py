@@ -22,6 +22,7 @@ FLAGS = ["--disable-background-networking", "--disable-component-update", "--dis
 NODE = (
     "(path) => String(path).split(':').reduce((at, id) => at.subgraph.getNodeById(id), {subgraph: app.graph})"
 )
+TRACKER = "window.app?.extensionManager?.workflow?.activeWorkflow?.changeTracker"
 
 WAIT_MS = int(os.environ.get("TESTBED_EDITOR_SECONDS", "90")) * 1000
 
@@ -60,9 +61,7 @@ class Editor:
         self._wait_until_loaded()
 
     def _wait_until_loaded(self):
-        self.page.wait_for_function(
-            "window.app?.extensionManager?.workflow?.activeWorkflow?.changeTracker", timeout=90_000
-        )
+        self.page.wait_for_function(TRACKER, timeout=90_000)
         self.tab("stagehand").wait_for(timeout=90_000)
 
     def tab(self, name):
@@ -137,6 +136,17 @@ class Editor:
     def _wait_for_a_frame(self):
         """Nodes 2.0 follow the view only then, and a click before it would land on what was there."""
         self.js("() => new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+
+    def press(self, chord):
+        """With frames between the keys, as a hand does. The editor reads a key a frame late, so it takes a
+        quicker release for the modifier's. It then looks for edits, which can drop the step to redo."""
+        keys = chord.split("+")
+        for key in keys:
+            self.page.keyboard.down(key)
+            self._wait_for_a_frame()
+        for key in reversed(keys):
+            self.page.keyboard.up(key)
+        self.page.wait_for_function(f"!{TRACKER}._restoringState")
 
     def click_widget(self, path, name):
         self.centre(path)

@@ -60,7 +60,7 @@ class User:
 
     def __init__(self, editor, tabs):
         self.editor, self.tabs, self.chance = editor, tabs, random.Random(0)
-        self.keys = editor.page.keyboard.press
+        self.keys = editor.press
 
     def edits(self):
         often = (self.size_on_the_node, self.size_in_properties, self.other_tab, self.undo_a_size)
