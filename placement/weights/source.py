@@ -15,12 +15,25 @@ from .header import Packing, TensorEntry
 from .unpacking import unpack
 
 _CAST_CHUNK_ELEMENTS = 1 << 20
+_WIDE_CHUNK_ELEMENTS = 1 << 18  # which stay in the processor's cache
 
 
 def _scratch(count: int, dtype: torch.dtype) -> torch.Tensor:
     """From plain malloc. glibc does not reuse torch's aligned blocks at once, so each reading thread's heap
     would grow by several, and no trim gives the end of such a heap back."""
     return torch.frombuffer(numpy.empty(max(1, count) * dtype.itemsize, numpy.uint8), dtype=dtype)
+
+
+def _convert(values: torch.Tensor, out: torch.Tensor) -> None:
+    """Between float16 and other narrow floats torch is several times faster by way of float32. That holds
+    each of their values, so the rounding is the same."""
+    dtypes = values.dtype, out.dtype
+    if torch.float16 in dtypes and all(each.is_floating_point and each.itemsize <= 2 for each in dtypes):
+        wide = _scratch(min(len(values), _WIDE_CHUNK_ELEMENTS), torch.float32)
+        for piece, target in zip(values.split(len(wide)), out.split(len(wide)), strict=True):
+            target.copy_(wide[: len(piece)].copy_(piece))
+    else:
+        out.copy_(values)
 
 
 class Source(ABC):
@@ -121,7 +134,7 @@ class Cast(Source):
         for done in range(0, out.numel(), _CAST_CHUNK_ELEMENTS):
             piece = scratch[: out.numel() - done]
             inner.read_into(piece, start + done)
-            out[done : done + piece.numel()].copy_(piece)
+            _convert(piece, out[done : done + piece.numel()])
 
     def opened(self) -> Source:
         return Cast(self.inner.opened(), self.dtype)
