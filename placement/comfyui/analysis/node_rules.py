@@ -22,7 +22,7 @@ from . import (
     video_nodes,
     weightless_nodes,
 )
-from .prompt import Node, upstream_paths
+from .prompt import LORA_LOADERS, Node, upstream_paths
 from .stand_ins import NotFollowed
 from .unfollowed import add_unknown_stages, outputs_of_unfollowed
 from .values import UNKNOWN, Model, unknown_conditioning
@@ -109,7 +109,7 @@ _BY_NAME: dict[str, Rule] = {
     "StagehandRelease": _release,
     **dict.fromkeys(("SelectModelDevice", "SelectCLIPDevice", "SelectVAEDevice"), _select_device),
     **dict.fromkeys(("TextGenerate", "TextGenerateLTX2Prompt"), generated_text.generate),
-    **dict.fromkeys(("LoraLoader", "LoraLoaderModelOnly"), loaders.lora_loader),
+    **dict.fromkeys(LORA_LOADERS, loaders.lora_loader),
     **dict.fromkeys(("LoadImage", "LoadImageMask", "LoadImageOutput"), media.load_image),
     "LoadVideo": media.load_video,
     "LoadAudio": media.load_audio,

@@ -13,9 +13,13 @@ from ...weights.lent import LENT_PATH
 from .. import compat
 from ..session.state import SESSION
 
+LORA_LOADERS = ("LoraLoader", "LoraLoaderModelOnly")
+
 _CONVERSIONS = {"INT": int, "FLOAT": float, "STRING": str, "BOOLEAN": bool}
 _MAX_TITLE = 80
 _SEEDS = ("seed", "noise_seed")
+_STRENGTHS = ("strength_model", "strength_clip")
+_MAX_STRENGTH = 100  # beyond it ComfyUI drops the outputs that need the node, which changes the plan
 
 
 class NodeLink(NamedTuple):
@@ -167,12 +171,19 @@ def reached(node_ids: Iterable[str], edges: Mapping[str, Iterable[str]]) -> set[
     return found
 
 
-def without_seeds(entry: Mapping[str, Any]) -> dict[str, Any]:
-    """A node's inputs, with 0 for a seed, on which no plan depends."""
-    return {
-        name: 0 if name in _SEEDS and type(each) is int else each
-        for name, each in entry.get("inputs", {}).items()
-    }
+def planned_inputs(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """A node's inputs as far as a plan depends on them: no seed, and of a LoRA only whether it is on."""
+    inputs = dict(entry.get("inputs", {}))
+    for name, value in inputs.items():
+        if name in _SEEDS and type(value) is int:
+            inputs[name] = 0
+        elif entry["class_type"] in LORA_LOADERS and name in _STRENGTHS and _is_usual_strength(value):
+            inputs[name] = float(value != 0)
+    return inputs
+
+
+def _is_usual_strength(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) <= _MAX_STRENGTH
 
 
 def upstream_paths(get_node: Callable[[str], Any], node_id: str) -> set[str] | None:

@@ -1,4 +1,4 @@
-"""Queuing a graph again, as it is or with a new seed, without planning it again."""
+"""Queuing a graph again, as it is or with a new seed or LoRA strength, without planning it again."""
 
 import json
 import math
@@ -14,7 +14,7 @@ from ...planning.budget import usable_bytes
 from ..memory import survey
 from ..session.state import SESSION
 from .analyzer import Analysis, analyze
-from .prompt import without_seeds
+from .prompt import planned_inputs
 from .sizes import identity
 
 _SAME_MEMORY = 0.02  # free memory never stands still, and each stage is planned for it when it starts
@@ -32,8 +32,8 @@ KNOWN = CacheId[_Known](4, is_large=True)  # each holds its twins
 def analysis_for_queue(graph: Any, outputs: Any) -> Analysis:
     """Analyzes the graph, or reuses a valid plan. A refusal always rests on the present figures."""
     check_api_graph(graph)
-    seedless = {node_id: [entry["class_type"], without_seeds(entry)] for node_id, entry in graph.items()}
-    key = json.dumps([seedless, outputs, SESSION.seen_outputs.changes], sort_keys=True)
+    planned = {node_id: [entry["class_type"], planned_inputs(entry)] for node_id, entry in graph.items()}
+    key = json.dumps([planned, outputs, SESSION.seen_outputs.changes], sort_keys=True)
     known = SESSION.caches[KNOWN].pop(key)
     has_same_files = known and known.files == _identities(known.analysis.files)
     if not (known and has_same_files and _is_same(known.analysis.plan.machine, survey())):

@@ -25,7 +25,7 @@ from ...units import MIB
 from ..build.environment import Environment
 from ..estimate.passes import PassFootprint, float_bytes
 from ..session.queued import LayerExtents
-from .prompt import Node, Prompt, without_seeds
+from .prompt import Node, Prompt, planned_inputs
 from .sizes import layer_footprints
 from .values import AuxiliaryModel, Loaded, Model
 
@@ -49,7 +49,7 @@ class WorkloadBuilder:
         self.paths: dict[str, set[str]] = {}  # the files of each managed component
         self.extents: dict[str, LayerExtents] = {}  # and where in them its weights lie
         self.files: set[str] = set()  # every file that was looked at
-        self.signatures: dict[str, str] = {}  # by node: stands for all that leads to it, but for seeds
+        self.signatures: dict[str, str] = {}  # by node: stands for all that leads to it, as far as plans go
         self.unfollowed: dict[str, str] = {}  # the signatures of the nodes that no rule reads
         self.guessed: set[str] = set()  # those of them that are taken to give what they gave before
         self._is_complete = True
@@ -80,7 +80,7 @@ class WorkloadBuilder:
 
     def sign(self, node: Node, inputs: dict[str, Any]) -> None:
         """Shapes are part of it, since a file can change under its name."""
-        given = without_seeds(self.prompt.entry(node.id))
+        given = planned_inputs(self.prompt.entry(node.id))
         for name, link in node.links.items():
             shape = inputs[name].shape if isinstance(inputs.get(name), torch.Tensor) else None
             given[name] = self.signatures.get(link.node_id), link.output, shape

@@ -89,6 +89,27 @@ def test_a_graph_is_planned_again_only_if_more_than_its_seed_or_a_file_has_chang
     assert run(seed=1) == 3
 
 
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("family", ["sd15", "wan"])
+def test_a_lora_strength_keeps_the_plan_unless_it_turns_the_lora_off(comfy, calls_of, monkeypatch, family):
+    ram = host.survey()
+    monkeypatch.setattr(host, "survey", lambda: ram)
+
+    def run(strength, settings=None):
+        comfy.run(with_output(*Job(family, settings).with_lora(strength=strength).latent()))
+        (output,) = comfy._executor.history_result["outputs"].values()
+        return len(analyses), output["digest"][0]["sha256"]
+
+    analyses = calls_of(reuse, "analyze")
+    counts, pictures = zip(*map(run, (1, 0.5, -0.25, 0)), strict=True)
+    assert counts == (1, 1, 1, 2)
+    assert len(set(pictures)) == 4
+    with pytest.raises(Refused, match="strength_model"):
+        run(101)
+    assert len(analyses) == 3
+    assert pictures[1] == run(0.5, STOCK)[1]
+
+
 def test_a_known_graph_is_refused_once_its_memory_has_gone_and_runs_when_it_is_back(comfy, card):
     def job(seed):
         return with_output(*Job("wan", RESIDENT, models.WAN_MEDIUM).latent(seed=seed))
