@@ -25,8 +25,8 @@ def _scratch(count: int, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _convert(values: torch.Tensor, out: torch.Tensor) -> None:
-    """Between float16 and other narrow floats torch is several times faster by way of float32. That holds
-    each of their values, so the rounding is the same."""
+    """Torch casts float16 to other narrow floats faster by way of float32, and bfloat16 to float16 too.
+    Float32 holds each of their values, so the rounding is the same."""
     dtypes = values.dtype, out.dtype
     if torch.float16 in dtypes and all(each.is_floating_point and each.itemsize <= 2 for each in dtypes):
         wide = _scratch(min(len(values), _WIDE_CHUNK_ELEMENTS), torch.float32)
