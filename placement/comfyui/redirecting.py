@@ -9,7 +9,7 @@ from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-Replacements = Mapping[str, Callable[..., Any]]  # by the name of the function that each replaces
+Replacements = Mapping[str, Callable[..., Any]]  # by the name of the function or class that each replaces
 
 _OWN_MODULES = ("comfy", "folder_paths")
 NOT_LOADING: Replacements = {
@@ -46,10 +46,10 @@ class _Module:
 def _seen(replacements: Replacements, name: str, value: Any) -> Any:
     if isinstance(value, ModuleType) and value.__name__.partition(".")[0] in _OWN_MODULES:
         return _Module(replacements, value)
+    if name in replacements and isinstance(value, FunctionType | type):
+        return replacements[name]
     if not isinstance(value, FunctionType):
         return value
-    if name in replacements:
-        return replacements[name]
     is_concerned = not replacements.keys().isdisjoint(_names_in(value.__code__))
     return redirected(replacements, value) if is_concerned else value
 

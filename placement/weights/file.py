@@ -63,7 +63,7 @@ def raising_read_faults() -> Iterator[None]:
 
 class WeightFile:
     def __init__(self, path: str, name: str, caches: Caches | None = None) -> None:
-        self._caches = caches or Caches()
+        self.caches = caches or Caches()
         self.path = path
         self.name = name
         self.bytes_read = 0
@@ -97,7 +97,7 @@ class WeightFile:
         """Equal for files that differ only in their trained values and in what they say about themselves."""
         if self.unstreamable_bytes:
             return self.path, self.identity
-        return self._caches[_LAYOUTS].get_or_make((self.path, self.identity), self._layout_digest)
+        return self.caches[_LAYOUTS].get_or_make((self.path, self.identity), self._layout_digest)
 
     def _layout_digest(self) -> bytes:
         metadata = (self.header.metadata or {}).items()
@@ -185,7 +185,7 @@ class WeightFile:
             self._identities[member] = identity = Identity.of(member.path, os.fstat(stream.fileno()))
             if read is safetensors_header.read_header:
                 return read(stream, identity.size_bytes)
-            return self._caches[_SLOW_HEADERS].get_or_make(
+            return self.caches[_SLOW_HEADERS].get_or_make(
                 (member.path, identity), lambda: read(stream, identity.size_bytes)
             )
 

@@ -22,6 +22,7 @@ from .adoption import settle_dtypes
 from .detection import ModelFile
 from .recipes import Built, Recipe
 from .settings import ConfiguredFile
+from .shared_tokenizers import sharing_tokenizers
 
 
 def build_diffusion(recipe: Recipe, to_run: bool) -> Built:
@@ -90,7 +91,7 @@ def _as_detected(recipe: Recipe, because: str) -> ConfiguredFile:
 def _from_checkpoint(file: ModelFile, **arguments: Any) -> Any:
     loader = comfy.sd.load_state_dict_guess_config
     outputs = {"output_model": False, "output_clip": False, "output_vae": False}
-    return loader(
+    return sharing_tokenizers(loader, [file.weights], None)(
         placeholders(file.weights),
         metadata=compat.metadata(file.weights),
         embedding_directory=folder_paths.get_folder_paths("embeddings"),
@@ -129,7 +130,7 @@ def _text_encoder(files: Sequence[ConfiguredFile], like: ConfiguredFile, clip_ty
         clip = _from_checkpoint(like, output_clip=True, te_model_options=options)[1]
     else:
         loader = comfy.sd.load_text_encoder_state_dicts
-        clip = loader(
+        clip = sharing_tokenizers(loader, [file.weights for file in files], clip_type)(
             [compat.text_encoder_state_dict(file.weights) for file in files],
             embedding_directory=folder_paths.get_folder_paths("embeddings"),
             clip_type=clip_type,

@@ -13,7 +13,7 @@ from ...weights.identity import identity_of
 from .adoption import set_cast_flags
 from .recipes import Built, Recipe, build
 
-_TWINS = CacheId[Built | None](12, is_large=True)  # a text encoder's holds a tokenizer
+_TWINS = CacheId[Built | None](12, is_large=True)
 
 
 @dataclass(frozen=True)

@@ -96,10 +96,12 @@ RELIED_ON: dict[Feature, dict[str, tuple[str, ...]]] = {
             "vae_device()",
         ),
         "comfy.sd": (
+            "CLIP(target)",
             "CLIP.clone()",
             "CLIP.encode_from_tokens(tokens)",
             "CLIP.encode_from_tokens_scheduled(tokens)",
             "?CLIP.generate(tokens)",
+            "CLIP.tokenize(text)",
             "?CLIPType.NEWBIE",
             "CLIPType.STABLE_DIFFUSION",
             "CLIPType.WAN",

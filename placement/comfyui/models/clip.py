@@ -8,6 +8,7 @@ import comfy.sd
 import torch
 
 from ..build.recipes import Built, Recipe
+from ..build.shared_tokenizers import SharedTokenizer
 from ..build.twins import Twin
 from ..estimate.passes import describe_pass
 from ..estimate.text import Encoding
@@ -29,10 +30,23 @@ def wrap_clip(built: Built, patcher: StagedPatcher, recipe: Recipe) -> Any:
 class StagedCLIP(comfy.sd.CLIP):
     recipe: Recipe
 
+    @property
+    def tokenizer(self) -> Any:
+        """Other nodes get ComfyUI's own class, and never one that is shared."""
+        tokenizer = self.__dict__["tokenizer"]
+        return tokenizer.own if isinstance(tokenizer, SharedTokenizer) else tokenizer
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Any) -> None:
+        self.__dict__["tokenizer"] = tokenizer
+
     def clone(self, *args: Any, **kwargs: Any) -> Any:
-        clone = super().clone(*args, **kwargs)  # always a plain CLIP
+        clone = comfy.sd.CLIP.clone(self._as_stock(), *args, **kwargs)
         clone.__class__, clone.recipe = StagedCLIP, self.recipe
         return clone
+
+    def tokenize(self, *args: Any, **kwargs: Any) -> Any:
+        return comfy.sd.CLIP.tokenize(self._as_stock(), *args, **kwargs)
 
     def encode_from_tokens(self, tokens: Any, *args: Any, **kwargs: Any) -> Any:
         return self._encode(super().encode_from_tokens, tokens, *args, **kwargs)
@@ -45,6 +59,12 @@ class StagedCLIP(comfy.sd.CLIP):
         has_several = isinstance(patcher, MultiEncoderPatcher)
         with on_device(patcher.load_device), self._encoding(tokens) if has_several else patcher.running():
             return super().generate(tokens, *args, **kwargs)
+
+    def _as_stock(self) -> Any:
+        """The same attributes in stock's class, whose methods leave the tokenizer shared."""
+        stock = object.__new__(comfy.sd.CLIP)
+        stock.__dict__ = self.__dict__
+        return stock
 
     def _encode(self, stock: Callable[..., Any], tokens: Any, /, *args: Any, **kwargs: Any) -> Any:
         with self._encoding(tokens):
