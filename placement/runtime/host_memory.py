@@ -12,11 +12,12 @@ from collections.abc import Callable, Iterator
 import torch
 
 from ..devices.machine import CPU
-from ..units import KIB
+from ..units import KIB, MIB
 
 Allocate = Callable[[int], torch.Tensor]
 
 _MIN_MAPPED_BYTES = 256 * KIB
+_HUGE_PAGE_BYTES = 2 * MIB
 # Torch's allocator, C++ on Linux and on Windows, and a thread's stack.
 _REFUSAL = re.compile("DefaultCPUAllocator|bad_alloc|bad allocation|can't start new thread")
 _COMMIT_LIMIT = 1455  # Windows' "The paging file is too small"
@@ -93,10 +94,13 @@ def _map(size_bytes: int) -> Pages | None:
     try:
         if sys.platform == "win32":
             return Pages(-1, size_bytes)
-        pages = Pages(-1, size_bytes, flags=mmap.MAP_PRIVATE)
+        if sys.platform != "linux" or size_bytes < _HUGE_PAGE_BYTES:
+            return Pages(-1, size_bytes, flags=mmap.MAP_PRIVATE)
+        # Huge pages take far fewer faults on the first fill. Linux aligns only whole multiples for them.
+        pages = Pages(-1, size_bytes + -size_bytes % _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
+        pages.resize(size_bytes)
     except OSError:
         return None
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)  # far fewer page faults on the first fill
+    with contextlib.suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
     return pages

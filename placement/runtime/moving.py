@@ -10,10 +10,10 @@ import torch
 
 from ..devices.machine import CPU
 from ..transfer_sizes import STAGING_BYTES
-from ..units import KIB
+from ..units import KIB, MIB
 from ..weights.source import Held, Source
 from .forms import Values
-from .host_memory import allocate
+from .host_memory import allocate, allocate_briefly
 from .layer import Layer
 from .pinning import Pinner
 from .slot import Slot
@@ -21,6 +21,7 @@ from .transfer import CudaLink, HostLink, Link, copy_to, shaped
 
 _MAX_BYTES_UNDER_WAY = STAGING_BYTES
 _MIN_HANDED_BYTES = 64 * KIB
+_MAX_HEAP_BYTES = 4 * MIB  # larger mappings are mostly huge pages, which are quick to fault in
 
 
 class Move(NamedTuple):
@@ -84,7 +85,7 @@ class Mover:
             for source, buffer in zip_longest(sources, outdated):
                 if device == CPU:
                     # An outdated copy's memory serves again, and stays page-locked.
-                    buffer = allocate(source.size_bytes, bool(self._pinner)) if buffer is None else buffer
+                    buffer = self._ram_for(slot, source) if buffer is None else buffer
                     tensors.append(out := shaped(buffer, source))
                     if _is_for_readers(source):
                         copies.append((source, out))
@@ -107,6 +108,13 @@ class Mover:
             link.finish(fill)
         for slot, values in arriving.items():
             slot.settle(device, values)
+
+    def _ram_for(self, slot: Slot, source: Source) -> torch.Tensor:
+        """New patches drop all that the CPU has merged. The heap has those pages ready for the next merge."""
+        is_merged_here = slot.patch and self._compute == CPU
+        if is_merged_here and source.size_bytes < _MAX_HEAP_BYTES:
+            return allocate_briefly(source.size_bytes)
+        return allocate(source.size_bytes, bool(self._pinner))
 
     def _link_to(self, device: torch.device) -> Link | None:
         """None for a GPU that is only touched from the compute thread."""

@@ -16,6 +16,7 @@ from .unpacking import unpack
 
 _CAST_CHUNK_ELEMENTS = 1 << 20
 _WIDE_CHUNK_ELEMENTS = 1 << 18  # which stay in the processor's cache
+_MIN_WIDENED_ELEMENTS = 1 << 15  # below this, the second step costs more than the first saves
 
 
 def _scratch(count: int, dtype: torch.dtype) -> torch.Tensor:
@@ -28,7 +29,8 @@ def _convert(values: torch.Tensor, out: torch.Tensor) -> None:
     """Torch casts float16 to other narrow floats faster by way of float32, and bfloat16 to float16 too.
     Float32 holds each of their values, so the rounding is the same."""
     dtypes = values.dtype, out.dtype
-    if torch.float16 in dtypes and all(each.is_floating_point and each.itemsize <= 2 for each in dtypes):
+    is_narrow = all(each.is_floating_point and each.itemsize <= 2 for each in dtypes)
+    if is_narrow and torch.float16 in dtypes and len(values) >= _MIN_WIDENED_ELEMENTS:
         wide = _scratch(min(len(values), _WIDE_CHUNK_ELEMENTS), torch.float32)
         for piece, target in zip(values.split(len(wide)), out.split(len(wide)), strict=True):
             target.copy_(wide[: len(piece)].copy_(piece))

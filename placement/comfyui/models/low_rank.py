@@ -39,9 +39,10 @@ def _terms_of(patches: list[Any]) -> list[_Term]:
         if getattr(patch, "name", "") != "lora" or scope != [1.0, None, None]:
             return []
         up, down, alpha, *extras = patch.weights
-        if any(each is not None for each in extras) or not up.ndim == down.ndim == 2:
+        if any(each is not None for each in extras) or min(up.ndim, down.ndim) < 2:
             return []
-        terms.append(_Term(up, down, strength * (1.0 if alpha is None else alpha / down.shape[0])))
+        scale = strength * (1.0 if alpha is None else alpha / down.shape[0])
+        terms.append(_Term(up.flatten(1), down.flatten(1), scale))
     return terms
 
 
@@ -66,8 +67,9 @@ def _suits(weight: torch.Tensor, terms: list[_Term]) -> bool:
     is_plain = type(weight) in (torch.Tensor, torch.nn.Parameter) and weight.dtype in _DTYPES
     if not (terms and is_plain and weight.is_cpu and weight.numel() >= _MIN_VALUES):
         return False
-    fits = (weight.shape == (len(up), down.shape[1]) and up.shape[1] == len(down) for up, down, _ in terms)
-    return all(fits) and all(term.up.is_cpu for term in terms)
+    shape = len(weight), weight.numel() // len(weight)
+    fits = (shape == (len(up), down.shape[1]) and up.shape[1] == len(down) for up, down, _ in terms)
+    return all(fits) and weight.is_contiguous() and all(term.up.is_cpu for term in terms)
 
 
 def _agrees(weight: torch.Tensor, terms: list[_Term], expected: torch.Tensor) -> bool:
@@ -80,11 +82,12 @@ def _agrees(weight: torch.Tensor, terms: list[_Term], expected: torch.Tensor) ->
 
 
 def _rows(weight: torch.Tensor) -> int:
-    return max(16, _PIECE_VALUES // weight.shape[1] // 16 * 16)
+    return max(16, _PIECE_VALUES * len(weight) // weight.numel() // 16 * 16)
 
 
 def _in_pieces(weight: torch.Tensor, terms: list[_Term], out: torch.Tensor) -> torch.Tensor:
-    step, source, target = _rows(weight), weight.detach(), out.detach()
+    step = _rows(weight)
+    source, target = (each.detach().view(len(weight), -1) for each in (weight, out))
     scratch = [torch.empty_like(source[:step], dtype=torch.float32) for _ in range(2)]
     for start in range(0, len(weight), step):
         rows = slice(start, start + step)

@@ -37,6 +37,20 @@ def test_loras_merged_in_pieces_give_stocks_bits(comfy, merged_in_pieces, monkey
     assert comfy.digest(*with_two_loras(settings)) == expected and any(merged_in_pieces)
 
 
+def test_convolutions_are_merged_in_pieces_too(comfy, monkeypatch):
+    in_place, in_pieces = set(), low_rank._in_pieces
+
+    def spy(weight, terms, out):
+        in_place.update([weight.shape[2:]] * (out is weight))
+        return in_pieces(weight, terms, out)
+
+    monkeypatch.setattr(low_rank, "_in_pieces", spy)
+    monkeypatch.setattr(low_rank, "_PIECE_VALUES", 1 << 18)
+    expected = comfy.reference(*Job("sd15", STOCK).with_lora(strength=0.7).latent())
+    assert comfy.digest(*Job("sd15", None).with_lora(strength=0.7).latent()) == expected
+    assert (3, 3) in in_place
+
+
 def test_a_kept_copy_is_never_merged_into(comfy, merged_in_pieces, monkeypatch):
     monkeypatch.setattr("comfy.cli_args.args.bf16_unet", True)  # so that the layer computes with that copy
     base = comfy.digest(*Job("wan", RAM).latent())
