@@ -178,6 +178,7 @@ class StageFootprint:
     steps: float | None = 1  # for a sampler, its calls of the model with all conditions; None if not known
     other_cards: OtherCards | None = None
     parallel_obstacle: str = ""  # to running its two conditions side by side, as a clause
+    idle_layers: frozenset[str] = frozenset()  # that it does not run
 
     @property
     def managed(self) -> dict[str, Sequence[LayerFootprint]]:

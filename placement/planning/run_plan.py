@@ -11,7 +11,16 @@ from ..devices.machine import CPU, Machine
 from ..pacing import current_pace
 from . import wording
 from .budget import CARD_RESERVE_BYTES, Budget, allowance, budget_on
-from .footprints import ComponentFootprint, OtherCards, ReleaseStep, StageFootprint, TierDevice, Workload
+from .footprints import (
+    ComponentFootprint,
+    LayerFootprint,
+    OtherCards,
+    ReleaseStep,
+    StageFootprint,
+    TierDevice,
+    Workload,
+)
+from .idle_layers import left_unread, without_room_for
 from .judging import Judge
 from .layer_map import offload_devices
 from .plan import Eviction, Plan, PlannedComponent, PlannedStage, Usage
@@ -50,6 +59,7 @@ class _RunPlanner:
         self._held: dict[torch.device, dict[str, int]] = {}
         # Left by stock nodes, and not offloaded.
         self._active: dict[str, tuple[StageFootprint, Sequence[Share]]] = {}
+        self._unread: dict[str, frozenset[str]] = {}  # the layers that a component's last stage left
         self._result_bytes = 0
         self._kinds: set[str] = set()  # of the models' stages so far
         # Nothing says when a stock loader runs, or lets go.
@@ -69,8 +79,8 @@ class _RunPlanner:
             for name, (earlier, _) in list(self._active.items()):
                 if name != own and earlier.node_id != stage.node_id:
                     self._offload(name)
-        in_ram = self._held.get(CPU, {}).get(own or "", 0)
         held_bytes = sum(held.get(name, 0) for held in self._held.values() for name in managed)
+        layers = self._layers_to_hold(stage, is_held=held_bytes > 0)
         for held in self._held.values():
             for name in stage.components:
                 held.pop(name, None)
@@ -86,7 +96,6 @@ class _RunPlanner:
         budgets[compute] = replace(
             budget, spare_bytes=budget.spare_bytes - taken, allowed_bytes=budget.allowed_bytes - taken
         )
-        layers = [replace(each, prefers_ram=True) for each in stage.layers] if in_ram else stage.layers
         rates = self._rates.for_cards(machine, (compute, *others.computing), stage.dtype, stage.kind)
         is_unified = compute == machine.ram != CPU
         request = StageRequest(
@@ -160,6 +169,17 @@ class _RunPlanner:
         return Plan(
             self._machine, workload.limit, components, stages, blockers, warnings, workload.is_complete
         )
+
+    def _layers_to_hold(self, stage: StageFootprint, is_held: bool) -> Sequence[LayerFootprint]:
+        """Idle layers take room only if an earlier stage has brought them."""
+        if not stage.layers:
+            return ()
+        own, layers = stage.components[0], stage.layers
+        idle = stage.idle_layers & self._unread.get(own, frozenset()) if is_held else stage.idle_layers
+        self._unread[own] = left_unread(layers, idle)
+        if self._held.get(CPU, {}).get(own):
+            layers = tuple(replace(each, prefers_ram=True) for each in layers)
+        return without_room_for(layers, self._unread[own])
 
     def _budget(self, device: torch.device, limit: Limit) -> Budget:
         machine = self._machine

@@ -75,7 +75,7 @@ class Layer:
         slot = next((slot for slot in self.slots if slot.name == "weight" and slot.is_plain), None)
         return slot if slot and slot.weights[0].source.dtype.itemsize < _WIDE_BYTES else None
 
-    def footprint(self, tiers: TierDevices, to_patch: Container[str] = ()) -> LayerFootprint:
+    def footprint(self, file: FileTiers, to_patch: Container[str] = ()) -> LayerFootprint:
         """Measures the layer. `to_patch` names weights that will get a patch, as a state dict does."""
         slots = self.slots
         patched = [slot for slot in slots if slot.patch or f"{self.name}.{slot.name}" in to_patch]
@@ -84,8 +84,8 @@ class Layer:
         whole = [] if by_rows else slots
         return LayerFootprint(
             name=self.name,
-            title=self.file.title,
-            tiers=tiers,
+            title=file.title,
+            tiers=file.devices,
             held_bytes=sum(slot.held_bytes for slot in slots),
             resident_bytes=sum(
                 slot.ready_bytes if slot in patched and slot not in packed else slot.held_bytes

@@ -6,10 +6,8 @@ import logging
 import time
 import weakref
 from collections.abc import (
-    Callable,
     Collection,
     Container,
-    Hashable,
     Iterable,
     Iterator,
     Mapping,
@@ -18,7 +16,7 @@ from collections.abc import (
 )
 from contextlib import AbstractContextManager
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -27,13 +25,14 @@ from ..devices.machine import CPU
 from ..errors import StagehandError
 from ..planning import stage_plan
 from ..planning.budget import Budget
-from ..planning.footprints import LayerFootprint, TierDevices, WorkingMemory
+from ..planning.footprints import LayerFootprint
 from ..planning.layer_map import offload_devices, spread
 from ..planning.stage_plan import StagePlan
 from ..weights.file import WeightFile
 from .binder import Binder
 from .host_memory import is_pinned, unless_refused
-from .layer import Layer
+from .inventory import Inventory
+from .layer import FileTiers, Layer
 from .ledger import Ledger
 from .moving import Move, Mover
 from .order import LayerOrder
@@ -43,13 +42,12 @@ from .stream import Stream, open_stream
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 
 class Residency:
     """A layer runs from wherever its weights are, so a plan decides speed and memory, never the result."""
 
     is_replica = False  # a second instance of a model, which keeps nothing in RAM
+    idle_layers: frozenset[str] = frozenset()  # that the coming pass does not run
 
     def __init__(
         self,
@@ -59,14 +57,13 @@ class Residency:
         limit: Limit,
         ledger: Ledger[Any],
     ) -> None:
-        self._file_tiers = list({id(layer.file): layer.file for layer in layers}.values())
+        self._file_tiers = list(dict.fromkeys(layer.file for layer in layers))
         self.files = files
         self.limit = limit  # of its Loader
         self.device = self._configured_device = device  # where it computes, or last did
         self.plan: StagePlan | None = None  # None in the offload tier
-        # What has been worked out from the slots since one of them last changed.
-        self._derived: dict[Hashable, Any] = {}
         self.set_execution_device(device)
+        self._unread: frozenset[str] = frozenset()  # the layers that its plan has no room for
         self.running = False
         self.moving_s = 0.0
         self.ledger = ledger
@@ -75,12 +72,9 @@ class Residency:
 
     def _take(self, layers: list[Layer]) -> None:
         self.layers = layers
-        self._derived.clear()
-        for layer in layers:
-            for slot in layer.all_slots:
-                slot.on_change = self._derived.clear
-        self._compute_on(self.device)
         owner = weakref.proxy(self)  # no cycle, so that the memory goes when the model does
+        self._inventory = Inventory(layers, lambda compute: owner._tiers(compute))
+        self._compute_on(self.device)
         backend = self.ledger.backend
         self._binder = Binder(layers, lambda order: owner._open_stream(order), backend, lambda: owner.running)
 
@@ -116,22 +110,21 @@ class Residency:
             self._compute_on(device)
 
     def bytes_on(self, device: torch.device) -> int:
-        held = self._memo(("bytes", device), lambda: sum(layer.bytes_on(device) for layer in self.layers))
-        return self._binder.buffer_bytes(device) + held
+        return self._binder.buffer_bytes(device) + self._inventory.bytes_on(device)
 
     def copy_devices(self) -> list[set[torch.device]]:
         """For each layer, the devices that have a copy."""
-        return self._memo("copy_devices", lambda: [layer.devices() for layer in self.layers])
+        return self._inventory.copy_devices()
+
+    def footprints(self, compute: torch.device) -> list[LayerFootprint]:
+        return self._inventory.footprints(compute, self.idle_layers)
 
     def devices(self) -> set[torch.device]:
         """Every device that this model may come to hold weights on."""
         return self._devices_for(self.device)
 
     def wanted_bytes(self, device: torch.device, compute: torch.device) -> int:
-        layers = self.footprints(compute)
-        plan = self._memo(
-            ("unbounded", compute), lambda: stage_plan.unbounded(layers, compute, WorkingMemory())
-        )
+        plan = self._inventory.unbounded_plan(compute, self.idle_layers)
         wanted = plan.needed_bytes.get(device, 0) - plan.allowance_bytes.get(device, 0)
         return min(wanted, self.ledger.limit_on(device) or wanted)
 
@@ -157,7 +150,7 @@ class Residency:
 
     def set_patches(self, patches: Mapping[Slot, Patch]) -> None:
         self.unbind()
-        self._derived.clear()  # the modules' flags, and tensors that other nodes put there, count too
+        self._inventory.forget()  # the modules' flags, and tensors that other nodes put there, count too
         for layer in self.layers:
             for slot in layer.all_slots:
                 slot.set_patch(patches.get(slot))
@@ -195,13 +188,16 @@ class Residency:
             for each in sorted(plan.needed_bytes, key=lambda each: each == CPU):
                 budget = self.ledger.budget(self, each, auxiliary_bytes if each == device else 0)
                 self.ledger.evict(each, plan.needed_bytes[each] - budget.spare_bytes, keep=self)
+        unread = self._unread = self._inventory.unread(device, self.idle_layers)
+        pairs = zip(self.layers, plan.copy_devices, strict=True)
+        copy_devices = [frozenset() if layer.name in unread else wanted for layer, wanted in pairs]
         with unless_refused() as refused:
             self._merge_outsized(plan)
-            self._move(plan.copy_devices)
+            self._move(copy_devices)
             self._prepare_streamed()
         if refused:
             self.fall_back_to_files()
-            self._move(plan.copy_devices)
+            self._move(copy_devices)
         self.moving_s += time.perf_counter() - start
 
     def begin_pass(self, long: bool) -> None:
@@ -297,12 +293,6 @@ class Residency:
             for slot in layer.all_slots:
                 slot.compute_on(device)
 
-    def _memo(self, key: Hashable, make: Callable[[], T]) -> T:
-        if key not in self._derived:
-            self._derived[key] = make()
-        value: T = self._derived[key]
-        return value
-
     def _shed(self, device: torch.device, size_bytes: float) -> None:
         """Takes layers off a device until that much is free. They go to RAM as far as they may."""
         ram_left = 0 if self.is_replica or CPU in self.ledger.pool(device) else self._unused_bytes(CPU)
@@ -321,7 +311,7 @@ class Residency:
             layer.drop(device)
 
     def _move(self, copy_devices: Sequence[Set[torch.device]], fill: bool = True) -> None:
-        unsettled = self._memo("unsettled", lambda: {each for each in self.layers if not each.is_settled})
+        unsettled = self._inventory.unsettled()
         moves = zip(self.layers, self.copy_devices(), copy_devices, strict=True)
         due = [
             Move(layer, now, wanted) for layer, now, wanted in moves if now != wanted or layer in unsettled
@@ -382,17 +372,15 @@ class Residency:
         return self.ledger.budget(self, device).spare_bytes - self.bytes_on(device)
 
     def _devices_for(self, compute: torch.device) -> set[torch.device]:
-        return stage_plan.devices_among(self._tiers(compute).values(), compute)
+        return stage_plan.devices_among((each.devices for each in self._tiers(compute).values()), compute)
 
-    def _tiers(self, compute: torch.device) -> dict[int, TierDevices]:
-        """By file. When a node sends the model to another device, tiers on the old one go along."""
-        tiers = {id(each): each.devices.moved(self._configured_device, compute) for each in self._file_tiers}
-        return {key: each.without_ram() for key, each in tiers.items()} if self.is_replica else tiers
-
-    def footprints(self, compute: torch.device) -> list[LayerFootprint]:
-        tiers = self._tiers(compute)
-        footprints = (layer.footprint(tiers[id(layer.file)]) for layer in self.layers)
-        return self._memo(("footprints", compute), lambda: list(footprints))
+    def _tiers(self, compute: torch.device) -> dict[FileTiers, FileTiers]:
+        """When a node sends the model to another device, tiers on the old one go along."""
+        tiers = {}
+        for file in self._file_tiers:
+            devices = file.devices.moved(self._configured_device, compute)
+            tiers[file] = FileTiers(file.title, devices.without_ram() if self.is_replica else devices)
+        return tiers
 
     def _pinner(self) -> Pinner | None:
         if self.device.type != "cuda":
@@ -400,4 +388,5 @@ class Residency:
         return Pinner(self.device, self.ledger.backend.pins, self.ledger.limit.pinned_bytes)
 
     def _open_stream(self, order: LayerOrder) -> Stream | None:
-        return open_stream(self.layers, self.device, self.plan, self._pinner(), order)
+        layers = [layer for layer in self.layers if layer.name not in self._unread]
+        return open_stream(layers, self.device, self.plan, self._pinner(), order)

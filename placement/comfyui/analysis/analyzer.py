@@ -1,6 +1,6 @@
 """From a graph to its plan."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -38,6 +38,7 @@ class Analysis:
     has_output: bool
     queued: QueuedPlan
     files: Collection[str]  # that it rests on
+    tokenizers: Mapping[str, Callable[..., Any]]  # of the nodes whose words count only by their tokens
 
     def to_json(self) -> dict[str, Any]:
         return {"ready_to_run": self.plan.valid and self.has_output, "placement_plan": self.plan.to_json()}
@@ -72,7 +73,14 @@ def analyze(graph: Any, machine: Machine | None = None, outputs: Collection[str]
         unfollowed=first.unfollowed,
     )
     needed = {*first.needed, *(str(each.node_id) for each in dropping)}
-    return Analysis(plan, needed, bool(roots), queued, first.files)
+    return Analysis(plan, needed, bool(roots), queued, first.files, _tokenizers(first))
+
+
+def _tokenizers(builder: WorkloadBuilder) -> dict[str, Callable[..., Any]]:
+    """A node that no rule reads is sized by its last run with the same inputs, words included."""
+    sized = builder.unfollowed.keys() & {link.node_id for link in builder.prompt.links}
+    before = builder.prompt.sources_of(sized)
+    return {node_id: each for node_id, each in builder.tokenizers.items() if node_id not in before}
 
 
 def _read(prompt: Prompt, roots: list[str], environment: Environment) -> WorkloadBuilder:

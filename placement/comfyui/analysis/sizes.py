@@ -12,7 +12,7 @@ from ...caches import CacheId
 from ...config import ModelConfig, Role, Tier, dtype_name
 from ...errors import StagehandError
 from ...planning.footprints import ComponentFootprint, LayerFootprint
-from ...runtime.layer import Layer
+from ...runtime.layer import FileTiers, Layer
 from ...tracing.weightless import NoRandomness, apart
 from ...weights.deferring import deferring, placeholders
 from ...weights.file import Extent, WeightFile
@@ -99,10 +99,12 @@ def layer_footprints(model: Model, device: torch.device) -> tuple[LayerFootprint
 
     def measure() -> Iterator[LayerFootprint]:
         patched = {key for path in loras for key in _patched_weights(twin, path)}
-        own = {id(file.tiers): each for file, each in zip(twin.built.files, tiers, strict=True)}
+        own = {
+            id(file.tiers): FileTiers(each.title, each.devices.moved(model.footprint.device, device))
+            for file, each in zip(twin.built.files, tiers, strict=True)
+        }
         for layer in twin.built.components[model.encoder or 0].layers:
-            devices = own[id(layer.file)].devices.moved(model.footprint.device, device)
-            yield replace(layer.footprint(devices, patched), title=own[id(layer.file)].title)
+            yield layer.footprint(own[id(layer.file)], patched)
 
     key = twin.key, model.encoder, tiers, model.footprint.device, device, frozenset(map(identity, loras))
     return SESSION.caches[_LAYERS].get_or_make(key, lambda: tuple(measure()))

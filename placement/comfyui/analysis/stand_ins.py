@@ -34,7 +34,8 @@ class ClipStandIn(_StandIn):
     text_is_known = True
 
     def tokenize(self, *args: Any, **kwargs: Any) -> Any:
-        return self._model.twin.built.stock.tokenize(*args, **kwargs)
+        tokenize = self._builder.tokenizers[self._node.id] = self._model.twin.built.stock.tokenize
+        return tokenize(*args, **kwargs)
 
     def encode_from_tokens_scheduled(
         self, tokens: Any, unprojected: bool = False, add_dict: Any = None, **ignored: Any

@@ -1,7 +1,7 @@
 """The workload as it grows while a graph is read."""
 
 import hashlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -52,6 +52,7 @@ class WorkloadBuilder:
         self.signatures: dict[str, str] = {}  # by node: stands for all that leads to it, as far as plans go
         self.unfollowed: dict[str, str] = {}  # the signatures of the nodes that no rule reads
         self.guessed: set[str] = set()  # those of them that are taken to give what they gave before
+        self.tokenizers: dict[str, Callable[..., Any]] = {}  # by the node that has used each
         self._is_complete = True
         self.steps: list[StageFootprint | ReleaseStep] = []
         self._components: dict[str, ComponentFootprint] = {}
@@ -122,6 +123,7 @@ class WorkloadBuilder:
             dtype=footprint.dtype,
             steps=steps and steps * footprint.windows,
             parallel_obstacle=footprint.parallel_obstacle,
+            idle_layers=footprint.idle_layers,
         )
         self._used.update(stage.components)
         self._small_result_bytes = 0
@@ -132,7 +134,10 @@ class WorkloadBuilder:
             if like.components == stage.components:
                 larger = max(like, stage, key=lambda each: next(iter(each.ways)).peak.padded_bytes)
                 self.steps[index] = replace(
-                    larger, earlier_bytes=like.earlier_bytes, steps=(like.steps or 0) + (steps or 0)
+                    larger,
+                    earlier_bytes=like.earlier_bytes,
+                    steps=(like.steps or 0) + (steps or 0),
+                    idle_layers=like.idle_layers & stage.idle_layers,
                 )
                 return
         self.steps.append(stage)

@@ -41,6 +41,7 @@ class PassFootprint:
     dtype: str = ""  # that it computes in
     windows: int = 1  # that each step of a sampler takes in turn
     parallel_obstacle: str = "it has no two conditions"  # to running those side by side
+    idle_layers: frozenset[str] = frozenset()  # that it does not run
 
 
 def describe_pass(twin: Twin, device: torch.device, work: object) -> PassFootprint:
@@ -73,6 +74,12 @@ def _marked_if_late(ways: Iterable[WorkingMemory]) -> Iterator[WorkingMemory]:
         yield way
     if pace.is_late:
         yield replace(way, estimate=Estimate.FORMULA, least_bytes=0, obstacle="", is_late=True)
+
+
+def idle_layers(twin: Twin, working: WorkingMemory) -> frozenset[str]:
+    """Not for samplers: a layer that only some steps run would be read from its file for each of them."""
+    running = working.layers
+    return frozenset(each.name for each in twin.built.layers if running and each.name not in running)
 
 
 def traced(trace: Trace, way: Way, least_bytes: int, result_bytes: int, host_bytes: int) -> WorkingMemory:

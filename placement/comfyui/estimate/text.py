@@ -14,7 +14,7 @@ from ...tracing.outline import outline, size_bytes
 from ...tracing.tracer import Trace, Tracer
 from .. import compat
 from ..build.twins import Twin
-from .passes import PassFootprint, by_formula, traced
+from .passes import PassFootprint, by_formula, idle_layers, traced
 from .traces import trace
 
 
@@ -30,7 +30,7 @@ def describe_encoding(twin: Twin, device: torch.device, work: Encoding) -> PassF
         clip.cond_stage_model.set_clip_options({"execution_device": CPU})
         return clip.cond_stage_model.encode_token_weights(work.tokens)
 
-    found = trace(twin, device, ("encode", _sizes(work.tokens)), one_pass)
+    found = trace(twin, device, ("encode", token_sizes(work.tokens)), one_pass)
     if found is None:
         working = by_formula(compat.least_working_bytes(), Way.WHOLE, 0, 0)
     else:
@@ -38,8 +38,9 @@ def describe_encoding(twin: Twin, device: torch.device, work: Encoding) -> PassF
         if work.encoder is not None:
             found = _share(found, {layer.name for layer in twin.built.components[work.encoder].layers})
         working = replace(traced(found, Way.WHOLE, 0, result_bytes, result_bytes), once=True)
-    result = found and found.result
-    return PassFootprint("encode", "Encoding the prompt", [working], "Shorten the prompt", result)
+    result, idle = found and found.result, idle_layers(twin, working)
+    title, advice = "Encoding the prompt", "Shorten the prompt"
+    return PassFootprint("encode", title, [working], advice, result, idle_layers=idle)
 
 
 def _share(whole: Trace, names: set[str]) -> Trace:
@@ -49,13 +50,13 @@ def _share(whole: Trace, names: set[str]) -> Trace:
     return replace(whole, peak=peak, layers=layers, calls=calls)
 
 
-def _sizes(tokens: Any) -> Hashable:
+def token_sizes(tokens: Any) -> Hashable:
     """The same for prompts that differ only in their words."""
     if isinstance(tokens, dict):
-        return tuple((name, _sizes(each)) for name, each in tokens.items())
+        return tuple((name, token_sizes(each)) for name, each in tokens.items())
     if not isinstance(tokens, list):
         return outline(tokens)
     if not all(isinstance(each, tuple) and len(each) > 1 for each in tokens):
-        return tuple(map(_sizes, tokens))
+        return tuple(map(token_sizes, tokens))
     embedded = tuple(outline(each[0]) for each in tokens if not isinstance(each[0], int))
     return len(tokens), any(each[1] != 1.0 for each in tokens), embedded

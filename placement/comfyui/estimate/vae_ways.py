@@ -28,7 +28,7 @@ from .. import compat
 from ..build.recipes import Built
 from ..build.twins import Twin
 from . import vae_calls
-from .passes import ABSURD_BYTES, PassFootprint, Ways, by_formula, float_bytes, repeated, traced
+from .passes import ABSURD_BYTES, PassFootprint, Ways, by_formula, float_bytes, idle_layers, repeated, traced
 from .traces import kernels_of, study, trace
 
 _WHEN_UNCUT = "Set tiling to auto, choose another device"
@@ -152,6 +152,7 @@ class _VaeEstimator:
             "Choose a smaller size or another device" if work.may_cut else _WHEN_UNCUT,
             self.result_shape,
             has_last_resort=work.may_cut and not self.can_cut,
+            idle_layers=idle_layers(self._twin, next(self._ways())),
         )
 
     def _ways(self) -> Iterator[WorkingMemory]:

@@ -28,6 +28,7 @@ class Upcoming:
     node_id: str
     paths: frozenset[str]
     extents: LayerExtents
+    idle_layers: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def upcoming_of(
     """The stages that are sure to come, in the plan's order. The mappings go by component."""
     stages = (stage.footprint for stage in plan.stages)
     return [
-        Upcoming(stage.node_id, frozenset(paths[name]), extents[name])
+        Upcoming(stage.node_id, frozenset(paths[name]), extents[name], stage.idle_layers)
         for stage in stages
         for name in stage.components[:1]
         if stage.certain and name in extents
@@ -83,8 +84,8 @@ def upcoming_of(
 def unread_after(node_id: str, stages: Sequence[Upcoming], models: Sequence[Residency]) -> Iterator[Extent]:
     """For the stages from that node's on, the weights that no model holds."""
     first = next((index for index, stage in enumerate(stages) if stage.node_id == node_id), len(stages))
-    for stage in {id(each.extents): each for each in stages[first:]}.values():
+    for stage in {(id(each.extents), each.idle_layers): each for each in stages[first:]}.values():
         of_file = (model for model in models if any(file.path in stage.paths for file in model.files))
         held = {layer.name for model in of_file for layer in compress(model.layers, model.copy_devices())}
         for name, extents in stage.extents.items():
-            yield from () if name in held else extents
+            yield from () if name in held or name in stage.idle_layers else extents

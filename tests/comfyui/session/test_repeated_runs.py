@@ -110,6 +110,45 @@ def test_a_lora_strength_keeps_the_plan_unless_it_turns_the_lora_off(comfy, call
     assert pictures[1] == run(0.5, STOCK)[1]
 
 
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("staged_nodes", [True, False])
+def test_new_words_keep_the_plan_unless_they_change_the_encoders_work(
+    comfy, calls_of, monkeypatch, staged_nodes
+):
+    ram = host.survey()
+    monkeypatch.setattr(host, "survey", lambda: ram)
+
+    def run(text):
+        job = Job("sd15", None, staged_nodes=staged_nodes)
+        comfy.run(with_output(*job.latent(conditioning=job.conditioning(text))))
+        (output,) = comfy._executor.history_result["outputs"].values()
+        return len(analyses), output["digest"][0]["sha256"]
+
+    analyses = calls_of(reuse, "analyze")
+    texts = "a fox", "a hen in the snow", "a (hen:1.5)", "a hen " * 50, "a fox " * 50
+    counts, latents = zip(*map(run, texts), strict=True)
+    assert counts == (1, 1, 2, 3, 3)
+    assert len(set(latents)) == len(texts)
+
+
+@pytest.mark.cpu_only
+def test_new_words_are_planned_again_where_a_node_is_sized_by_its_last_run(comfy, calls_of, monkeypatch):
+    ram = host.survey()
+    monkeypatch.setattr(host, "survey", lambda: ram)
+
+    def run(text):
+        job = Job("sd15", None)
+        positive, negative = job.conditioning(text)
+        passed = job.graph.add(
+            "ConditioningSetProperties", cond_NEW=positive, strength=1.0, set_cond_area="default"
+        )[0]
+        reuse.analysis_for_queue(with_output(*job.latent(conditioning=(passed, negative))).prompt, None)
+        return len(analyses)
+
+    analyses = calls_of(reuse, "analyze")
+    assert [run("a fox"), run("a fox"), run("a hen")] == [1, 1, 2]
+
+
 def test_a_known_graph_is_refused_once_its_memory_has_gone_and_runs_when_it_is_back(comfy, card):
     def job(seed):
         return with_output(*Job("wan", RESIDENT, models.WAN_MEDIUM).latent(seed=seed))

@@ -1,0 +1,99 @@
+"""With automatic placement, layers that a pass does not run stay in their file."""
+
+import pytest
+
+from comfyui_stagehand.placement.comfyui.session.queued import Upcoming, unread_after
+from comfyui_stagehand.placement.runtime import residency
+from comfyui_stagehand.placement.units import MIB
+from comfyui_stagehand.placement.weights.file import Extent
+from harness import call
+from jobs import RESIDENT, STOCK, add_loader, bytes_read, held_bytes, staged_models
+from plans import plan
+from testbed import models
+from testbed.graphs import Graph
+
+
+def add_vae(graph, settings):
+    if settings == STOCK:
+        return graph.add("VAELoader", vae_name=models.FLUX_VAE)[0]
+    return add_loader(graph, [models.FLUX_VAE], settings)[2]
+
+
+def decode(settings=None, side=4, is_encoded=False):
+    graph = Graph()
+    vae, latent = add_vae(graph, settings), graph.add("TestbedLatent", shape=f"1 16 {side} 4")
+    if is_encoded:
+        image = graph.add("EmptyImage", width=32, height=32, batch_size=1, color=side)
+        latent = graph.add("VAEEncode", pixels=image, vae=vae)
+    return graph, graph.add("VAEDecode", samples=latent, vae=vae)
+
+
+def halves_held():
+    """Norms and other small layers always come."""
+    (vae,) = staged_models()
+    return {layer.name.partition(".")[0] for layer in vae.layers if layer.devices() and not layer.fixture}
+
+
+def planned_mb(job):
+    return [
+        sum(sum(usage["weights"].values()) for usage in stage["parts_mb"].values())
+        for stage in plan(*job)["stages"]
+    ]
+
+
+def test_a_decode_reads_no_encoder_and_opens_no_stream_for_it(comfy, monkeypatch):
+    streams, real = [], residency.open_stream
+    monkeypatch.setattr(residency, "open_stream", lambda *args: streams.append(real(*args)) or streams[-1])
+    expected = comfy.reference(*decode(STOCK))
+    assert comfy.digest(*decode()) == expected
+    assert halves_held() == {"decoder"}
+    assert 94 * MIB < bytes_read() < 96 * MIB  # of 160
+    assert streams == [None]
+
+
+def test_a_half_that_has_come_stays_for_the_next_run(comfy):
+    expected = comfy.reference(*decode(STOCK, 2, is_encoded=True))
+    comfy.run(*decode(None, 1, is_encoded=True))
+    before = bytes_read()
+    comfy.run(*decode(None, 3))
+    assert comfy.digest(*decode(None, 2, is_encoded=True)) == expected
+    assert halves_held() == {"encoder", "decoder"} and bytes_read() == before
+
+
+@pytest.mark.parametrize(("is_encoded", "shares"), [(False, [0.59]), (True, [0.41, 1])])
+def test_the_plan_counts_the_halves_that_the_run_holds(comfy, is_encoded, shares):
+    (whole_mb,), planned = planned_mb(decode(RESIDENT)), planned_mb(decode(is_encoded=is_encoded))
+    assert [each / whole_mb for each in planned] == pytest.approx(shares, abs=0.01)
+    comfy.run(*decode(is_encoded=is_encoded))
+    assert sum(held_bytes().values()) / MIB == pytest.approx(planned[-1], abs=1)
+
+
+def test_a_vram_config_that_names_a_place_gets_all_layers_there(comfy):
+    comfy.run(*decode(RESIDENT))
+    assert halves_held() == {"encoder", "decoder"}
+
+
+def test_an_idle_layer_that_another_node_has_run_reads_itself(comfy):
+    def with_encoder_called(settings):
+        def hook(vae):
+            model = vae.first_stage_model
+            model.decoder.register_forward_hook(lambda _, args, image: image + model.encoder(image).mean())
+            return vae
+
+        graph = Graph()
+        vae = call(graph, add_vae(graph, settings), hook)[0]
+        return graph, graph.add("VAEDecode", samples=graph.add("TestbedLatent", shape="1 16 4 4"), vae=vae)
+
+    expected = comfy.reference(*with_encoder_called(STOCK))
+    assert comfy.digest(*with_encoder_called(None)) == expected
+    assert halves_held() == {"decoder"} and bytes_read() > 150 * MIB
+
+
+def test_idle_layers_are_not_read_ahead():
+    extents = {name: [Extent("vae", offset, 1)] for offset, name in enumerate(("encoder", "decoder"))}
+    encoding, decoding = (
+        Upcoming(node_id, frozenset(["vae"]), extents, frozenset([idle]))
+        for node_id, idle in (("1", "decoder"), ("2", "encoder"))
+    )
+    assert [each.offset for each in unread_after("1", [encoding, decoding], [])] == [0, 1]
+    assert [each.offset for each in unread_after("2", [encoding, decoding], [])] == [1]
