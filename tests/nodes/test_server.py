@@ -116,11 +116,13 @@ def held_mb(server):
 def run_as_planned(server, policy):
     """The picture, and the card of each role."""
     prompt, digest = with_digest(*Job("sd15", None, policy=policy).picture())
-    components = server.post("/stagehand/analyze", {"prompt": prompt})["placement_plan"]["components"]
+    plan = server.post("/stagehand/analyze", {"prompt": prompt})["placement_plan"]
+    components, at_the_end = plan["components"], plan["stages"][-1]["parts_mb"]
     picture = server.run(prompt).digest(digest)["sha256"]
     for uuid, held in held_mb(server).items():
-        planned = sum(each["weights_mb"] for each in components if each["device"] == uuid)
-        assert held == pytest.approx(planned, abs=1.5)
+        planned = at_the_end[uuid]["weights"] if uuid in at_the_end else {}
+        assert planned.keys() == {each["id"] for each in components if each["device"] == uuid}
+        assert held == pytest.approx(sum(planned.values()), abs=1.5)
     return picture, {each["role"]: each["device"] for each in components}
 
 
