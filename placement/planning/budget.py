@@ -28,7 +28,7 @@ class Allowance:
 
 
 # The CPU's are fitted to benchmarks/plan_accuracy.py. The GPUs' are cautious guesses.
-_CPU_ALLOWANCE = Allowance(56 * MIB, 0.08, 72 * MIB, 36 * MIB, 52 * MIB)
+_CPU_ALLOWANCE = Allowance(56 * MIB, 0.08, 72 * MIB, 20 * MIB, 52 * MIB)
 _GPU_ALLOWANCE = Allowance(64 * MIB, 0.10, 0, 768 * MIB, 52 * MIB)
 
 
