@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import comfy.sd
@@ -57,7 +58,8 @@ class StagedCLIP(comfy.sd.CLIP):
     def generate(self, tokens: Any, *args: Any, **kwargs: Any) -> Any:
         patcher = self.patcher
         has_several = isinstance(patcher, MultiEncoderPatcher)
-        with on_device(patcher.load_device), self._encoding(tokens) if has_several else patcher.running():
+        running = self._encoding(tokens, is_generating=True) if has_several else patcher.running()
+        with on_device(patcher.load_device), running:
             return super().generate(tokens, *args, **kwargs)
 
     def _as_stock(self) -> Any:
@@ -71,10 +73,12 @@ class StagedCLIP(comfy.sd.CLIP):
             return despite_refusals(self.patcher.residencies, lambda: stock(tokens, *args, **kwargs))
 
     @contextmanager
-    def _encoding(self, tokens: Any) -> Iterator[None]:
+    def _encoding(self, tokens: Any, is_generating: bool = False) -> Iterator[None]:
         def describe(encoder: int | None, device: torch.device) -> AnnouncedPass:
             twin = Twin(self.recipe, SESSION.caches)
-            return AnnouncedPass(describe_pass(twin, device, Encoding(tokens, encoder)))
+            footprint = describe_pass(twin, device, Encoding(tokens, encoder))
+            # Each new token runs layers that an encoding does not, such as the language model's head.
+            return AnnouncedPass(replace(footprint, idle_layers=frozenset()) if is_generating else footprint)
 
         patcher, device = self.patcher, self.patcher.load_device
         if isinstance(patcher, MultiEncoderPatcher):

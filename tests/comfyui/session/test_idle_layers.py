@@ -1,16 +1,20 @@
 """With automatic placement, layers that a pass does not run stay in their file."""
 
 import pytest
+import torch
+from comfy import sd
 
+from comfyui_stagehand.placement.comfyui.estimate import text
 from comfyui_stagehand.placement.comfyui.session.queued import Upcoming, unread_after
 from comfyui_stagehand.placement.runtime import residency
 from comfyui_stagehand.placement.units import MIB
 from comfyui_stagehand.placement.weights.file import Extent
 from harness import call
-from jobs import RESIDENT, STOCK, add_loader, bytes_read, held_bytes, staged_models
+from jobs import DISK, RESIDENT, STOCK, add_config, add_loader, bytes_read, held_bytes, staged_models
 from plans import plan
-from testbed import models
+from testbed import architectures, models
 from testbed.graphs import Graph
+from testbed.random_weights import write_safetensors
 
 
 def add_vae(graph, settings):
@@ -97,3 +101,22 @@ def test_idle_layers_are_not_read_ahead():
     )
     assert [each.offset for each in unread_after("1", [encoding, decoding], [])] == [0, 1]
     assert [each.offset for each in unread_after("2", [encoding, decoding], [])] == [1]
+
+
+@pytest.mark.cpu_only
+def test_one_of_several_encoders_holds_all_its_layers_to_generate_text(comfy, monkeypatch):
+    """No small pair of encoders writes text, so a layer of CLIP's stands for a language model's head."""
+    head = "clip_l.transformer.text_model.encoder.layers.0.mlp.fc1"
+    monkeypatch.setattr(text, "idle_layers", lambda twin, working: frozenset([head]))
+    monkeypatch.setattr(sd.CLIP, "generate", sd.CLIP.encode_from_tokens, raising=False)
+    layout = models.in_dtype(architectures.clip_g(), torch.float16)
+    write_safetensors(comfy.scratch("text_encoders", "g.safetensors"), layout, seed=30)
+
+    def holds_head_after(method):
+        graph = Graph()
+        clip = add_loader(graph, [models.CLIP_L, add_config(graph, "g.safetensors", DISK)])[1]
+        comfy.run(graph, call(graph, clip, lambda clip: getattr(clip, method)(clip.tokenize("a fox"))))
+        (layer,) = (each for each in staged_models(models.CLIP_L)[-1].layers if each.name == head)
+        return bool(layer.devices())
+
+    assert [holds_head_after("encode_from_tokens"), holds_head_after("generate")] == [False, True]
