@@ -47,7 +47,6 @@ class Residency:
     """A layer runs from wherever its weights are, so a plan decides speed and memory, never the result."""
 
     is_replica = False  # a second instance of a model, which keeps nothing in RAM
-    idle_layers: frozenset[str] = frozenset()  # that the coming pass does not run
 
     def __init__(
         self,
@@ -89,6 +88,11 @@ class Residency:
     @property
     def title(self) -> str:
         return " + ".join(dict.fromkeys(each.title for each in self._file_tiers))
+
+    @property
+    def idle_layers(self) -> frozenset[str]:
+        """Those that the coming pass is known not to run."""
+        return frozenset()
 
     @property
     def waited_s(self) -> float:

@@ -78,8 +78,7 @@ def analyze(graph: Any, machine: Machine | None = None, outputs: Collection[str]
 
 def _tokenizers(builder: WorkloadBuilder) -> dict[str, Callable[..., Any]]:
     """A node that no rule reads is sized by its last run with the same inputs, words included."""
-    sized = builder.unfollowed.keys() & {link.node_id for link in builder.prompt.links}
-    before = builder.prompt.sources_of(sized)
+    before = builder.prompt.sources_of(filter(builder.prompt.is_linked_to, builder.unfollowed))
     return {node_id: each for node_id, each in builder.tokenizers.items() if node_id not in before}
 
 

@@ -104,8 +104,10 @@ class Prompt:
 
     def last_ids(self) -> list[str]:
         """The nodes that nothing links to, then the rest, which only a cycle leaves unread."""
-        linked = {link.node_id for link in self.links}
-        return sorted(_in_order(self._classes), key=linked.__contains__)
+        return sorted(_in_order(self._classes), key=self.is_linked_to)
+
+    def is_linked_to(self, node_id: str) -> bool:
+        return node_id in self._users
 
     def sources_of(self, node_ids: Iterable[str]) -> set[str]:
         """Those nodes, and all that lead to them."""

@@ -39,7 +39,7 @@ def announced(
         with on_device(device):
             yield residency.announced
         return
-    residency.announced, residency.idle_layers = current, current.footprint.idle_layers
+    residency.announced = current
     try:
         with (
             SESSION.measuring(run, current.footprint.kind),
@@ -52,7 +52,7 @@ def announced(
             raise StagehandError(wording.host_refusal_text(residency.title), "host_ram") from error
         raise
     finally:
-        residency.announced, residency.idle_layers = None, frozenset()
+        residency.announced = None
 
 
 def activate(residency: ManagedResidency, device: torch.device, weights_allowance: float) -> None:

@@ -72,6 +72,10 @@ class ManagedResidency(Residency):
         """Those that have its layers between them."""
         return self, *self.parts.values()
 
+    @property
+    def idle_layers(self) -> frozenset[str]:
+        return self.announced.footprint.idle_layers if self.announced else frozenset()
+
     def all_footprints(self, compute: torch.device) -> list[LayerFootprint]:
         if not self.parts:
             return self.footprints(compute)
