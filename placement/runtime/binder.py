@@ -53,6 +53,7 @@ class Binder:
         self._loans = Loans()
         self._last_taken: Layer | None = None  # since the last call
         self._is_preparing = self._sees_every_call = False
+        self._is_at_rest = False  # every layer is unbound and hooked
         self._layer_of = {slot: layer for layer in layers for slot in layer.all_slots}
         for slot in self._layer_of:
             slot.taker = weakref.ref(self)
@@ -71,7 +72,7 @@ class Binder:
 
     def bind_resident(self) -> None:
         """Binds and unhooks the layers that need no work per call, as in a stock model."""
-        self._sees_every_call = False
+        self._sees_every_call = self._is_at_rest = False
         for layer in self._layers:
             slots = layer.slots
             is_ready = all(slot.ready or (layer.fixture and not slot.overlay) for slot in slots)
@@ -104,6 +105,7 @@ class Binder:
     def keep_for_pointer(self, values: torch.Tensor) -> bool:
         """Until a linear or convolution layer has been called, and the next visit begins."""
         if not self._is_in_pass():
+            self._is_at_rest = False  # the placeholder keeps the values until it is unbound
             return False
         self._loans.keep_for_pointer(values)
         if not self._sees_every_call:
@@ -136,8 +138,9 @@ class Binder:
         """Unbinds every layer and closes the stream, also after a cancel has skipped torch's hooks."""
         self._depth.clear()
         self._held.clear()
-        for layer in self._layers:
+        for layer in () if self._is_at_rest else self._layers:
             self.unbind(layer)
+        self._is_at_rest = True
         self._close_buffers()
         self._visiting.clear()
         self._loans, self._last_taken = Loans(), None
@@ -146,11 +149,13 @@ class Binder:
     def close(self) -> None:
         """Leaves its layers unbound and unhooked, for another binder."""
         self.unbind_all()
+        self._is_at_rest = False
         for layer in self._layers:
             self._unhook(layer)
 
     def _enter(self, layer: Layer, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         """Returns the call's arguments if they are to change."""
+        self._is_at_rest = False
         self._depth[layer] = self._depth.get(layer, 0) + 1
         if self._depth[layer] > 1:
             return None

@@ -1,7 +1,7 @@
 """Moving layers to the devices that are to hold them, with reads and copies under way side by side."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import ExitStack
 from itertools import groupby, zip_longest
 from typing import NamedTuple
@@ -9,17 +9,20 @@ from typing import NamedTuple
 import torch
 
 from ..devices.machine import CPU
-from ..transfer_sizes import STAGING_BYTES
+from ..transfer_sizes import PIECE_BYTES, STAGING_BYTES
 from ..units import KIB, MIB
+from ..weights.file import keeping_files_open
 from ..weights.source import Held, Source
 from .forms import Values
 from .host_memory import allocate, allocate_briefly
 from .layer import Layer
 from .pinning import Pinner
 from .slot import Slot
-from .transfer import CudaLink, HostLink, Link, copy_to, shaped
+from .transfer import READERS, CudaLink, HostLink, Link, copy_to, shaped
 
 _MAX_BYTES_UNDER_WAY = STAGING_BYTES
+_BATCH_BYTES = _MAX_BYTES_UNDER_WAY // 2
+_RING_BYTES = 2 * READERS * PIECE_BYTES  # less than a stream's, whose copies wait for compute
 _MIN_HANDED_BYTES = 64 * KIB
 _MAX_HEAP_BYTES = 4 * MIB  # larger mappings are mostly huge pages, which are quick to fault in
 
@@ -55,50 +58,31 @@ class Mover:
         # The links close first, because the steps hold the tensors that copies may still be going to.
         with self._closing:
             for _, group in groupby(sorted(moves, key=lambda move: move.turn), lambda move: move.turn):
-                for move in group:
-                    advance(self._steps(move))
+                for batch in _batches(group):
+                    advance(self._steps(batch))
                     while len(under_way) > 1 and sum(size for _, size in under_way) > _MAX_BYTES_UNDER_WAY:
                         advance(under_way.popleft()[0])
                 while under_way:
                     advance(under_way.popleft()[0])
 
-    def _steps(self, move: Move) -> Iterator[int]:
+    def _steps(self, moves: Sequence[Move]) -> Iterator[int]:
         """Pauses whenever it has begun copies, with their size."""
         # The compute device comes last, so that it is filled from another copy, not the file.
-        for device in sorted(move.wanted, key=lambda device: device == self._compute):
-            slots = [slot for slot in move.layer.slots if not slot.is_settled_on(device)]
+        wanted = {device for move in moves for device in move.wanted}
+        for device in sorted(wanted, key=lambda device: device == self._compute):
+            layers = (move.layer for move in moves if device in move.wanted)
+            slots = [slot for layer in layers for slot in layer.slots if not slot.is_settled_on(device)]
             if slots and not self._is_cancelled():
                 yield from self._bring(slots, device)
-        for device in move.now - move.wanted:
-            move.layer.drop(device)
+        for move in moves:
+            for device in move.now - move.wanted:
+                move.layer.drop(device)
 
     def _bring(self, slots: list[Slot], device: torch.device) -> Iterator[int]:
-        link, arriving = self._link_to(device), {}
+        link = self._link_to(device)
         copies: list[tuple[Source, torch.Tensor]] = []
-        for slot in slots:
-            if device in slot.copies:
-                arriving[slot] = Values(slot.copies[device])  # only its patch is to be merged
-                continue
-            outdated = slot.take_merged_copy(device)
-            sources, merged_form = slot.supply(for_compute=device == self._compute)
-            tensors = []
-            for source, buffer in zip_longest(sources, outdated):
-                if device == CPU:
-                    # An outdated copy's memory serves again, and stays page-locked.
-                    buffer = self._ram_for(slot, source) if buffer is None else buffer
-                    tensors.append(out := shaped(buffer, source))
-                    if _is_for_readers(source):
-                        copies.append((source, out))
-                    else:
-                        with torch.inference_mode():  # the buffer may be an inference tensor
-                            source.read_into(out.view(-1), 0)
-                elif link and (isinstance(source, Held) or _is_for_readers(source)):
-                    tensors.append(torch.empty(source.shape, dtype=source.dtype, device=device))
-                    copies.append((source, tensors[-1]))
-                else:
-                    tensors.append(copy_to(source, device))
-            arriving[slot] = Values(tensors, merged_form)
-
+        with keeping_files_open():
+            arriving = {slot: self._begin(slot, device, copies) for slot in slots}
         if link and copies:
             in_ram = [source.tensor for source, _ in copies if isinstance(source, Held)]
             if in_ram and device != CPU and self._pinner:
@@ -106,8 +90,33 @@ class Mover:
             fill = link.fill(copies)
             yield sum(source.size_bytes for source, _ in copies)
             link.finish(fill)
-        for slot, values in arriving.items():
-            slot.settle(device, values)
+        copies.clear()  # a merge frees the unmerged values
+        for slot in slots:
+            slot.settle(device, arriving.pop(slot))
+
+    def _begin(self, slot: Slot, device: torch.device, copies: list[tuple[Source, torch.Tensor]]) -> Values:
+        """Makes the slot's tensors on the device. Those that the link is to fill are added to `copies`."""
+        if device in slot.copies:
+            return Values(slot.copies[device])  # only its patch is to be merged
+        outdated = slot.take_merged_copy(device)
+        sources, merged_form = slot.supply(for_compute=device == self._compute)
+        tensors = []
+        for source, buffer in zip_longest(sources, outdated):
+            if device == CPU:
+                # An outdated copy's memory serves again, and stays page-locked.
+                buffer = self._ram_for(slot, source) if buffer is None else buffer
+                tensors.append(out := shaped(buffer, source))
+                if _is_for_readers(source):
+                    copies.append((source, out))
+                else:
+                    with torch.inference_mode():  # the buffer may be an inference tensor
+                        source.read_into(out.view(-1), 0)
+            elif device in self._links and (isinstance(source, Held) or _is_for_readers(source)):
+                tensors.append(torch.empty(source.shape, dtype=source.dtype, device=device))
+                copies.append((source, tensors[-1]))
+            else:
+                tensors.append(copy_to(source, device))
+        return Values(tensors, merged_form)
 
     def _ram_for(self, slot: Slot, source: Source) -> torch.Tensor:
         """New patches drop all that the CPU has merged. The heap has those pages ready for the next merge."""
@@ -122,11 +131,26 @@ class Mover:
             if device == CPU:
                 self._links[device] = HostLink()
             elif device.type == "cuda" and self._pinner:
-                self._links[device] = CudaLink(device, self._pinner)
+                self._links[device] = CudaLink(device, self._pinner, _RING_BYTES)
             else:
                 return None
             self._closing.callback(self._links[device].close)
         return self._links[device]
+
+
+def _batches(moves: Iterable[Move]) -> Iterator[list[Move]]:
+    """Layers that move as one, because each hand-over to the readers or a card has a price."""
+    batch: list[Move] = []
+    batch_bytes = 0
+    for move in moves:
+        size_bytes = sum(slot.held_bytes for slot in move.layer.all_slots)
+        if batch and batch_bytes + size_bytes > _BATCH_BYTES:
+            yield batch
+            batch, batch_bytes = [], 0
+        batch.append(move)
+        batch_bytes += size_bytes
+    if batch:
+        yield batch
 
 
 def _is_for_readers(source: Source) -> bool:

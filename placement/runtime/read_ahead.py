@@ -7,6 +7,8 @@ import contextlib
 import threading
 from collections.abc import Iterable, Iterator
 
+import numpy
+
 from ..units import MIB
 from ..weights.file import Extent
 from ..weights.reading import bring_into_cache
@@ -32,13 +34,27 @@ class ReadAhead:
     def _read(self, pieces: Iterable[Extent]) -> None:
         # The stage that needs the file reports what is wrong with it.
         with contextlib.suppress(OSError, MemoryError):
-            scratch = memoryview(bytearray(_PIECE_BYTES))
+            scratch = numpy.empty(_PIECE_BYTES, numpy.uint8).data  # untouched if all is cached
             for piece in pieces:
                 if self._stopped.is_set():
                     return
                 if piece not in self._done:
                     bring_into_cache(piece.path, piece.offset, scratch[: piece.size_bytes])
                     self._done.add(piece)
+
+
+def joined(extents: Iterable[Extent]) -> list[Extent]:
+    """The same bytes in the order of their files, with neighbours as one. Most tensors are small."""
+    runs: list[Extent] = []
+    for extent in sorted(extents):
+        path, offset, size_bytes = runs[-1] if runs else (None, 0, 0)
+        if extent.path == path and extent.offset <= offset + size_bytes:
+            runs[-1] = Extent(
+                extent.path, offset, max(size_bytes, extent.offset + extent.size_bytes - offset)
+            )
+        else:
+            runs.append(extent)
+    return runs
 
 
 def _pieces(extents: Iterable[Extent], most_bytes: int) -> Iterator[Extent]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, NamedTuple, Protocol
@@ -11,12 +12,15 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from ..devices.machine import CPU
+from ..units import KIB
 from ..weights.placeholder import Cell, Placeholder
 from ..weights.source import Held, Source, Unpacked, cast, uncast
 from ..weights.unpacking import unpack
 from .forms import Form, Values, bytes_of, form_of, leaves, sizes_of, written
 from .host_memory import Allocate, allocate, allocate_briefly, empty_like
 from .transfer import copy_to
+
+_MIN_BUFFERED_BYTES = 32 * KIB  # the heap has pages ready for a smaller cast
 
 Merge = Callable[["Slot", torch.Tensor], torch.Tensor]
 
@@ -76,7 +80,7 @@ class Weight(Cell):
             first, *others = self._casts or [self.source.dtype]
             held = reduce(torch.Tensor.to, others, unpack(held, self.packing, first, memory))
             return held.view(-1, *self.source.shape[1:])
-        if held.dtype == self.source.dtype or not held.is_cpu:
+        if held.dtype == self.source.dtype or not held.is_cpu or held.nbytes < _MIN_BUFFERED_BYTES:
             return held.to(self.source.dtype)
         return empty_like(held, self.source.dtype, memory).copy_(held)
 
@@ -127,6 +131,8 @@ class Slot:
         self._assemble = form_of(built, isinstance(built, torch.nn.Parameter), built.requires_grad)
         self._channels_last = built.ndim == 4 and built.stride(1) == 1 < built.stride(3)
         self._bound: torch.Tensor | None = None
+        self.is_plain = not hasattr(built, "__tensor_flatten__")  # not one of ComfyUI's quantised tensors
+        self._measure()
         self._make_resting()
         table[name] = self._resting
 
@@ -138,29 +144,6 @@ class Slot:
             return True
         first = entry if isinstance(entry, Placeholder) else leaves(entry)[0]
         return isinstance(first, Placeholder) and first.cell is self.weights[0] and not first.views
-
-    @property
-    def held_bytes(self) -> int:
-        return sum(weight.held.size_bytes for weight in self.weights)
-
-    @property
-    def ready_bytes(self) -> int:
-        return sum(weight.source.size_bytes for weight in self.weights)
-
-    @property
-    def is_packed(self) -> bool:
-        """Whether it is unpacked for each call. Merged, it would be several times larger."""
-        return self.weights[0].packing is not None
-
-    @property
-    def is_cast(self) -> bool:
-        """Whether each call needs a copy in another dtype than it is held in."""
-        return any(weight.held.dtype != weight.source.dtype for weight in self.weights)
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether it is a plain tensor, and not one of ComfyUI's quantised ones."""
-        return not hasattr(self._built, "__tensor_flatten__")
 
     @property
     def ready(self) -> bool:
@@ -273,6 +256,7 @@ class Slot:
         self.is_edited = True
         self.copies.clear()
         self.merged = self._merged_copy = None
+        self._measure()
         self._changed()
         self._make_resting()
 
@@ -342,6 +326,17 @@ class Slot:
         """A stand-in that no later patch or edit reaches, for merging into other models."""
         return self._stand_in([Cell(weight.source) for weight in self.weights], CPU)
 
+    def _measure(self) -> None:
+        """Notes what each call and each plan asks."""
+        self.held_bytes = self.ready_bytes = 0
+        self.is_cast = False  # each call needs a copy in another dtype than it is held in
+        for weight in self.weights:
+            self.held_bytes += weight.held.size_bytes
+            self.ready_bytes += weight.source.size_bytes
+            self.is_cast |= weight.held.dtype != weight.source.dtype
+        # Unpacked for each call. Merged, it would be several times larger.
+        self.is_packed = self.weights[0].packing is not None
+
     def _changed(self) -> None:
         self._ready_value = None
         self.on_change()
@@ -392,7 +387,7 @@ class Slot:
 
     def _stand_in(self, cells: Sequence[Cell], device: torch.device) -> torch.Tensor:
         like = self._built if self._channels_last else None
-        with torch.inference_mode():
+        with nullcontext() if torch.is_inference_mode_enabled() else torch.inference_mode():
             return self._assemble([Placeholder(cell, device, like) for cell in cells])
 
 

@@ -12,13 +12,13 @@ import torch
 from ..devices.machine import CPU
 from ..transfer_sizes import PIECE_BYTES, STAGING_BYTES
 from ..units import KIB
+from ..weights.file import keeping_files_open
 from ..weights.source import Held, Source
 from .host_memory import allocate, is_pinned
 from .pinning import Pinner
 
 # A drive needs several requests at once for its full rate, and one thread copies at half the bus's.
 READERS = min(4, os.cpu_count() or 1)
-_STAGING_SLOTS = STAGING_BYTES // PIECE_BYTES
 _MIN_STAGING_BYTES = 256 * KIB
 
 Copies = Sequence[tuple[Source, torch.Tensor]]
@@ -69,7 +69,8 @@ class _Readers:
 
     def submit(self, copies: Copies, read: Callable[[list[_Chunk]], Any]) -> list[futures.Future[Any]]:
         def task(pieces: list[_Chunk]) -> Any:
-            with torch.inference_mode():  # it is per thread, and the target may be an inference tensor
+            # The mode is per thread, and the target may be an inference tensor.
+            with torch.inference_mode(), keeping_files_open():
                 return read(pieces)
 
         return [self._pool.submit(task, pieces) for pieces in self._shares(copies)]
@@ -79,15 +80,20 @@ class _Readers:
 
     def _shares(self, copies: Copies) -> Iterator[list[_Chunk]]:
         """Large tensors are cut up for several threads, and small ones go together."""
-        rest = []
+        small: list[_Chunk] = []
+        small_bytes = 0
         for source, out in copies:
             flat, step = out.view(-1), PIECE_BYTES // source.dtype.itemsize
             if self._count > 1 and source.reads_in_pieces and flat.numel() > step:
                 yield from ([_Chunk(source, flat[at : at + step], at)] for at in range(0, flat.numel(), step))
-            else:
-                rest.append(_Chunk(source, flat, 0))
-        if rest:
-            yield rest
+                continue
+            if self._count > 1 and small_bytes >= PIECE_BYTES:
+                yield small
+                small, small_bytes = [], 0
+            small.append(_Chunk(source, flat, 0))
+            small_bytes += source.size_bytes
+        if small:
+            yield small
 
 
 class HostLink:
@@ -130,8 +136,8 @@ def _stop(fill: Fill) -> None:
 class CudaLink:
     """Fills tensors on a card beside its compute. What is not page-locked goes through a ring that is."""
 
-    def __init__(self, card: torch.device, pinner: Pinner) -> None:
-        self._card, self._pinner = card, pinner
+    def __init__(self, card: torch.device, pinner: Pinner, ring_bytes: int = STAGING_BYTES) -> None:
+        self._card, self._pinner, self._ring_bytes = card, pinner, ring_bytes
         self._compute = torch.cuda.current_stream(card)
         # Two, or a piece that was slow to read would queue behind later layers, which wait for compute.
         self._direct, self._staged = torch.cuda.Stream(card), torch.cuda.Stream(card)
@@ -196,13 +202,13 @@ class CudaLink:
     def _ring(self) -> queue.SimpleQueue[tuple[torch.Tensor, Any]]:
         if self._slots is None:
             # A tight limit shrinks the ring. With none to be had, the slots are ordinary memory.
-            left_bytes = max(0, self._pinner.left_bytes(STAGING_BYTES))
+            left_bytes = max(0, self._pinner.left_bytes(self._ring_bytes))
             allowed = left_bytes - left_bytes % _MIN_STAGING_BYTES
-            ring = allocate(min(allowed, STAGING_BYTES) or STAGING_BYTES, pinnable=True)
+            ring = allocate(min(allowed, self._ring_bytes) or self._ring_bytes, pinnable=True)
             if allowed:
                 self._pinner.pin_ring(ring)
             self._slots = queue.SimpleQueue()
-            for slot in ring.chunk(_STAGING_SLOTS):
+            for slot in ring.chunk(self._ring_bytes // PIECE_BYTES):
                 self._slots.put((slot, None))
         return self._slots
 

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..devices.machine import CPU
 from .file import WeightFile
-from .placeholder import DEFERRING, Cell, Placeholder
+from .placeholder import DEFERRING, Cell, Placeholder, note_copy
 from .source import Zeros, source_of
 
 # Smaller tensors of zeros are usually tables that a constructor goes on to fill.
@@ -41,6 +41,8 @@ class _EmptyIsDeferred(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is torch._has_compatible_shallow_copy_type and isinstance(args[0], Placeholder):
             return True  # as the dispatcher would say, for each parameter of each `Module.to`
+        if func is torch.Tensor.copy_ and len(args) == 2 and note_copy(*args):
+            return args[0]  # likewise, for each that is loaded
         if func in _MAKERS and not kwargs.keys() & {"out", "pin_memory", "memory_format"}:
             with torch._C._DisableTorchDispatch():
                 like = func(*args, **{**kwargs, "device": "meta"})

@@ -9,7 +9,7 @@ import hashlib
 import os
 import threading
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cached_property
 from typing import BinaryIO, NamedTuple
@@ -37,6 +37,7 @@ _MAX_BLOB_BYTES = 64 * MIB
 _SLOW_HEADERS = CacheId[Header](64)
 _LAYOUTS = CacheId[bytes](64)
 _FAULTS: ContextVar[list[StagehandError]] = ContextVar("stagehand_read_faults")
+_KEPT_OPEN: ContextVar["_OpenFiles | None"] = ContextVar("stagehand_open_files", default=None)
 
 
 class Extent(NamedTuple):
@@ -61,6 +62,31 @@ def raising_read_faults() -> Iterator[None]:
         raise faults[0]
 
 
+class _OpenFiles(ExitStack):
+    def __init__(self) -> None:
+        super().__init__()
+        self._streams: dict[tuple[WeightFile, Member], BinaryIO] = {}
+
+    def stream_of(self, file: "WeightFile", member: Member) -> BinaryIO:
+        if (file, member) not in self._streams:
+            self._streams[file, member] = self.enter_context(file._unchanged(member))
+        return self._streams[file, member]
+
+
+@contextmanager
+def keeping_files_open() -> Iterator[None]:
+    """Has this thread open each file once, which takes longer than reading a small tensor.
+
+    A file is checked for changes as the block ends, so what was read must not be used before.
+    """
+    with _OpenFiles() as files:
+        token = _KEPT_OPEN.set(files)
+        try:
+            yield
+        finally:
+            _KEPT_OPEN.reset(token)
+
+
 class WeightFile:
     def __init__(self, path: str, name: str, caches: Caches | None = None) -> None:
         self.caches = caches or Caches()
@@ -81,9 +107,14 @@ class WeightFile:
 
     def read_into(self, tensor: str, buffer: memoryview, offset: int) -> None:
         """Fills the buffer from the file that has that tensor."""
+        member, kept = self._members[tensor], _KEPT_OPEN.get()
         try:
-            with self._unchanged(self._members[tensor]) as stream:
-                done = self.reader.read(stream, buffer, offset)
+            if kept:
+                with self._explained(self._name_of(member)):
+                    done = self.reader.read(kept.stream_of(self, member), buffer, offset)
+            else:
+                with self._unchanged(member) as stream:
+                    done = self.reader.read(stream, buffer, offset)
             if done < len(buffer):
                 raise self._changed()
         except StagehandError as fault:
@@ -200,10 +231,13 @@ class WeightFile:
 
     @contextmanager
     def _opened(self, member: Member, buffering: int) -> Iterator[BinaryIO]:
-        as_part = f"{os.path.basename(member.path)}, a part of {self.name},"
-        name = self.name if member.path == self.path else as_part
-        with self._explained(name), open(member.path, "rb", buffering=buffering) as stream:
+        with self._explained(self._name_of(member)), open(member.path, "rb", buffering=buffering) as stream:
             yield stream
+
+    def _name_of(self, member: Member) -> str:
+        if member.path == self.path:
+            return self.name
+        return f"{os.path.basename(member.path)}, a part of {self.name},"
 
     @contextmanager
     def _explained(self, name: str) -> Iterator[None]:

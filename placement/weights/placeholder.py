@@ -22,6 +22,9 @@ View = Callable[[torch.Tensor], torch.Tensor]
 
 DEFERRING: ContextVar[bool] = ContextVar("stagehand_deferring", default=False)
 
+# Under `deferring`, even asking a tensor for its shape is a call into Python.
+_unobserved = torch._C.DisableTorchFunction
+
 _NEEDS_NO_VALUES = {
     aten.empty_like,
     aten.zeros_like,
@@ -76,9 +79,12 @@ class Placeholder(torch.Tensor):
         views: tuple[View, ...] = (),
     ) -> Placeholder:
         """`like` gives the shape, strides and dtype where they are not plainly those of the cell."""
-        shape, dtype = (cell.source.shape, cell.source.dtype) if like is None else (like.shape, like.dtype)
-        strides = None if like is None else like.stride()
-        made: Any = torch.Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+        with _unobserved():
+            shape, dtype = (
+                (cell.source.shape, cell.source.dtype) if like is None else (like.shape, like.dtype)
+            )
+            strides = None if like is None else like.stride()
+            made: Any = torch.Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
         made.cell, made.views, made.exported = cell, views, None
         placeholder: Placeholder = made
         return placeholder
@@ -90,12 +96,12 @@ class Placeholder(torch.Tensor):
         return Derived(self, lambda: _through(views, root.read()), [root]) if views else root
 
     def read(self, device: torch.device | None = None) -> torch.Tensor:
-        with torch._C.DisableTorchFunction():  # or `deferring` would put off the read's own buffer
+        with _unobserved():  # or `deferring` would put off the read's own buffer
             return _through(self.views, self.cell.read(device or self.device))
 
     def alias(self, like: torch.Tensor, *views: View, device: torch.device | None = None) -> Placeholder:
         # torch ties a view's version counter to its base, so both must be inference tensors or neither.
-        with _in_mode_of(self):
+        with _unobserved(), _in_mode_of(self):
             return Placeholder(self.cell, device or self.device, like, self.views + views)
 
     @classmethod
@@ -130,7 +136,7 @@ class Placeholder(torch.Tensor):
             new = Placeholder(self.cell.replaced_by(source), self.device, new)
         elif not isinstance(new, Placeholder):
             new = Placeholder(Cell(Held(new.detach())), new.device, new)
-        with _in_mode_of(self):
+        with _unobserved(), _in_mode_of(self):
             torch._C.TensorBase.data.__set__(self, Placeholder(new.cell, new.device, new))  # type: ignore[attr-defined]
         self.cell, self.views = new.cell, new.views
 
@@ -154,7 +160,7 @@ class Placeholder(torch.Tensor):
         return self._export().__dlpack__(*args, **kwargs)
 
     def _export(self) -> torch.Tensor:
-        with torch._C.DisableTorchFunction():
+        with _unobserved():
             return _through(self.views, self.cell.export(self.device))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
@@ -181,8 +187,7 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if isinstance(first, Placeholder):
         if func in (aten.detach.default, aten.alias.default):
             return first.alias(first)
-        if func is aten.copy_.default and DEFERRING.get() and _is_whole_copy(first, args[1]):
-            first.cell.write(cast(args[1].source, first.dtype))
+        if func is aten.copy_.default and DEFERRING.get() and note_copy(first, args[1]):
             return first
         if func is aten.is_pinned.default:
             return False
@@ -276,10 +281,15 @@ def _write(func: Any, target: Placeholder, args: Any, kwargs: dict[str, Any]) ->
     return target
 
 
-def _is_whole_copy(target: Placeholder, new: torch.Tensor) -> bool:
-    if not isinstance(new, Placeholder) or target.views or new.shape != target.shape:
-        return False
-    return new.is_contiguous() and target.is_contiguous()
+def note_copy(target: torch.Tensor, new: torch.Tensor) -> bool:
+    """Does `target.copy_(new)` by noting the source, if both are placeholders and all of one is written."""
+    with _unobserved():
+        if not (isinstance(target, Placeholder) and isinstance(new, Placeholder)) or target.views:
+            return False
+        if new.shape != target.shape or not (new.is_contiguous() and target.is_contiguous()):
+            return False
+        target.cell.write(cast(new.source, target.dtype))
+        return True
 
 
 def _defer(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

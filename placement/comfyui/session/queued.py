@@ -10,6 +10,7 @@ from ...config import Limit, ModelConfig
 from ...planning.footprints import OtherCards, WorkingMemory
 from ...planning.plan import Plan
 from ...policy import Policy
+from ...runtime.read_ahead import joined
 from ...runtime.residency import Residency
 from ...weights.file import Extent
 from ..build.execution_device import DeviceChoice
@@ -87,5 +88,5 @@ def unread_after(node_id: str, stages: Sequence[Upcoming], models: Sequence[Resi
     for stage in {(id(each.extents), each.idle_layers): each for each in stages[first:]}.values():
         of_file = (model for model in models if any(file.path in stage.paths for file in model.files))
         held = {layer.name for model in of_file for layer in compress(model.layers, model.copy_devices())}
-        for name, extents in stage.extents.items():
-            yield from () if name in held or name in stage.idle_layers else extents
+        unread = stage.extents.keys() - held - stage.idle_layers
+        yield from joined(extent for name in unread for extent in stage.extents[name])
