@@ -63,6 +63,7 @@ class LayerFootprint:
     prefers_ram: bool = False  # under `auto`, a copy in RAM saves reading the file again
     merges_once: bool = True  # if it is resident; a packed layer is merged for every call
     waits_merged: bool = False  # its patches are merged once even if it waits on another device
+    is_table: bool = False  # of embeddings
     by_rows: bool = False  # a call takes a few of its rows, wherever it is
 
     def bytes_on(self, device: torch.device, compute: torch.device) -> int:
@@ -178,7 +179,7 @@ class StageFootprint:
     steps: float | None = 1  # for a sampler, its calls of the model with all conditions; None if not known
     other_cards: OtherCards | None = None
     parallel_obstacle: str = ""  # to running its two conditions side by side, as a clause
-    idle_layers: frozenset[str] = frozenset()  # that it does not run
+    idle_layers: frozenset[str] = frozenset()  # that it does not run, or only looks rows up in
 
     @property
     def managed(self) -> dict[str, Sequence[LayerFootprint]]:

@@ -1,4 +1,5 @@
-"""Layers that a pass does not run, such as a VAE's encoder in a decode, stay in their file."""
+"""Idle layers stay in their file: those that a pass does not run, such as a VAE's encoder in a decode, and
+embedding tables in which it only looks up a prompt's rows."""
 
 from collections.abc import Container, Iterable
 
@@ -14,6 +15,13 @@ def left_unread(layers: Iterable[LayerFootprint], idle: Container[str]) -> froze
     return frozenset(each.name for each in layers if each.name in idle and _is_free_to_stay(each))
 
 
+def never_loaded(layers: Iterable[LayerFootprint], idle: Container[str]) -> frozenset[str]:
+    """Those that stay unread, and those that a VRAM Config keeps on disk."""
+    return frozenset(
+        each.name for each in layers if each.name in idle and _is_free_to_stay(each, Keyword.DISK)
+    )
+
+
 def without_room_for(layers: Iterable[LayerFootprint], unread: Container[str]) -> list[LayerFootprint]:
     """The layers in their order, with no size for those that stay unread."""
     return [
@@ -22,7 +30,9 @@ def without_room_for(layers: Iterable[LayerFootprint], unread: Container[str]) -
     ]
 
 
-def _is_free_to_stay(layer: LayerFootprint) -> bool:
+def _is_free_to_stay(layer: LayerFootprint, *keywords: Keyword) -> bool:
+    if layer.fixture or (layer.is_table and not layer.by_rows):  # a patched table is merged whole
+        return False
     tiers = layer.tiers
-    is_automatic = tiers.onload is tiers.preparing is Keyword.AUTO
-    return is_automatic and not isinstance(tiers.offload, torch.device) and not layer.fixture
+    has_no_place = {tiers.onload, tiers.preparing} <= {Keyword.AUTO, *keywords}
+    return has_no_place and not isinstance(tiers.offload, torch.device)

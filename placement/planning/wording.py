@@ -166,7 +166,7 @@ def reason(
     elif not is_lead:
         why = "which is its share of the room beside the diffusion model"
     elif not plan.streamed_bytes:
-        why = f"because all of it fits {on_compute} beside {working} of working memory"
+        why = f"because all that the stage needs of it fits {on_compute} beside {working} of working memory"
     elif tiers.preparing not in (Keyword.AUTO, compute):
         why = "as far as the devices that it may use have room"
     else:

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class Inventory:
-    """`compute` is the device that a pass is to run on, and `idle` names the layers that it does not run."""
+    """`compute` is the device that a pass is to run on, and `idle` names that pass's idle layers."""
 
     def __init__(
         self, layers: Sequence[Layer], tiers_for: Callable[[torch.device], Mapping[FileTiers, FileTiers]]

@@ -45,6 +45,7 @@ class Layer:
         ) and next(module.children(), None) is None
         # A bank of experts is taken once for each that a pass needs, in turn with its block's other banks.
         self.is_bank = self.borrows and hasattr(module, "num_experts")
+        self.is_table = isinstance(module, torch.nn.Embedding)
         small = sum(slot.ready_bytes for slot in slots) <= _MAX_FIXTURE_BYTES
         self.fixture = small and not self.borrows
 
@@ -100,6 +101,7 @@ class Layer:
             prefers_ram=bool(patched) or self.bytes_on(CPU) > 0,
             merges_once=not any(slot in packed for slot in patched),
             waits_merged=bool(patched) and all(slot.can_wait_merged for slot in patched),
+            is_table=self.is_table,
             by_rows=by_rows,
         )
 

@@ -18,13 +18,15 @@ from .host_memory import allocate, allocate_briefly
 from .layer import Layer
 from .pinning import Pinner
 from .slot import Slot
-from .transfer import READERS, CudaLink, HostLink, Link, copy_to, shaped
+from .transfer import READERS, CudaLink, HostLink, Link, copy_to, copy_together, shaped
 
 _MAX_BYTES_UNDER_WAY = STAGING_BYTES
 _BATCH_BYTES = _MAX_BYTES_UNDER_WAY // 2
 _RING_BYTES = 2 * READERS * PIECE_BYTES  # less than a stream's, whose copies wait for compute
 _MIN_HANDED_BYTES = 64 * KIB
 _MAX_HEAP_BYTES = 4 * MIB  # larger mappings are mostly huge pages, which are quick to fault in
+
+Copies = list[tuple[Source, torch.Tensor]]
 
 
 class Move(NamedTuple):
@@ -80,9 +82,15 @@ class Mover:
 
     def _bring(self, slots: list[Slot], device: torch.device) -> Iterator[int]:
         link = self._link_to(device)
-        copies: list[tuple[Source, torch.Tensor]] = []
+        # Of those that are there, only the patch is to be merged.
+        arriving = {slot: Values(slot.copies[device]) for slot in slots if device in slot.copies}
+        missing = [slot for slot in slots if slot not in arriving]
+        copies: Copies = []
         with keeping_files_open():
-            arriving = {slot: self._begin(slot, device, copies) for slot in slots}
+            if device == CPU:
+                arriving |= {slot: self._begin_in_ram(slot, copies) for slot in missing}
+            else:
+                arriving |= self._begin_on_gpu(missing, device, copies if link else None)
         if link and copies:
             in_ram = [source.tensor for source, _ in copies if isinstance(source, Held)]
             if in_ram and device != CPU and self._pinner:
@@ -90,33 +98,43 @@ class Mover:
             fill = link.fill(copies)
             yield sum(source.size_bytes for source, _ in copies)
             link.finish(fill)
-        copies.clear()  # a merge frees the unmerged values
+        copies.clear()  # so that each merge frees its unmerged values
         for slot in slots:
             slot.settle(device, arriving.pop(slot))
 
-    def _begin(self, slot: Slot, device: torch.device, copies: list[tuple[Source, torch.Tensor]]) -> Values:
-        """Makes the slot's tensors on the device. Those that the link is to fill are added to `copies`."""
-        if device in slot.copies:
-            return Values(slot.copies[device])  # only its patch is to be merged
-        outdated = slot.take_merged_copy(device)
-        sources, merged_form = slot.supply(for_compute=device == self._compute)
+    def _begin_in_ram(self, slot: Slot, copies: Copies) -> Values:
+        """Makes the slot's tensors, and adds to `copies` those that are yet to be filled."""
+        outdated = slot.take_merged_copy(CPU)  # its memory serves again, and stays page-locked
+        sources, merged_form = slot.supply(for_compute=self._compute == CPU)
         tensors = []
         for source, buffer in zip_longest(sources, outdated):
-            if device == CPU:
-                # An outdated copy's memory serves again, and stays page-locked.
-                buffer = self._ram_for(slot, source) if buffer is None else buffer
-                tensors.append(out := shaped(buffer, source))
-                if _is_for_readers(source):
-                    copies.append((source, out))
-                else:
-                    with torch.inference_mode():  # the buffer may be an inference tensor
-                        source.read_into(out.view(-1), 0)
-            elif device in self._links and (isinstance(source, Held) or _is_for_readers(source)):
-                tensors.append(torch.empty(source.shape, dtype=source.dtype, device=device))
-                copies.append((source, tensors[-1]))
+            tensors.append(out := shaped(self._ram_for(slot, source) if buffer is None else buffer, source))
+            if _is_for_readers(source):
+                copies.append((source, out))
             else:
-                tensors.append(copy_to(source, device))
+                with torch.inference_mode():  # the buffer may be an inference tensor
+                    source.read_into(out.view(-1), 0)
         return Values(tensors, merged_form)
+
+    def _begin_on_gpu(
+        self, slots: list[Slot], gpu: torch.device, copies: Copies | None
+    ) -> dict[Slot, Values]:
+        """The same on a GPU. Without `copies`, all are filled at once."""
+        for slot in slots:
+            slot.take_merged_copy(gpu)
+        supplies = {slot: slot.supply(for_compute=gpu == self._compute) for slot in slots}
+        small = [source for sources, _ in supplies.values() for source in sources if _is_small_read(source)]
+        together = iter(copy_together(small, gpu) if small and copies is not None else ())
+
+        def begin(source: Source) -> torch.Tensor:
+            if copies is None:
+                return copy_to(source, gpu)
+            if _is_small_read(source):
+                return next(together)
+            copies.append((source, out := torch.empty(source.shape, dtype=source.dtype, device=gpu)))
+            return out
+
+        return {slot: Values(list(map(begin, sources)), form) for slot, (sources, form) in supplies.items()}
 
     def _ram_for(self, slot: Slot, source: Source) -> torch.Tensor:
         """New patches drop all that the CPU has merged. The heap has those pages ready for the next merge."""
@@ -157,3 +175,7 @@ def _is_for_readers(source: Source) -> bool:
     """Handing over a small read takes longer than making it. Nor would a reader wait for a GPU's work."""
     is_on_gpu = isinstance(source, Held) and not source.tensor.is_cpu
     return source.size_bytes >= _MIN_HANDED_BYTES and not is_on_gpu
+
+
+def _is_small_read(source: Source) -> bool:
+    return not (isinstance(source, Held) or _is_for_readers(source))

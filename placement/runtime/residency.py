@@ -91,7 +91,7 @@ class Residency:
 
     @property
     def idle_layers(self) -> frozenset[str]:
-        """Those that the coming pass is known not to run."""
+        """Those that the coming pass is known not to run, or only to look rows up in."""
         return frozenset()
 
     @property

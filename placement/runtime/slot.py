@@ -12,15 +12,13 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from ..devices.machine import CPU
-from ..units import KIB
+from ..weights.file import keeping_files_open
 from ..weights.placeholder import Cell, Placeholder
 from ..weights.source import Held, Source, Unpacked, cast, uncast
 from ..weights.unpacking import unpack
 from .forms import Form, Values, bytes_of, form_of, leaves, sizes_of, written
 from .host_memory import Allocate, allocate, allocate_briefly, empty_like
 from .transfer import copy_to
-
-_MIN_BUFFERED_BYTES = 32 * KIB  # the heap has pages ready for a smaller cast
 
 Merge = Callable[["Slot", torch.Tensor], torch.Tensor]
 
@@ -80,7 +78,7 @@ class Weight(Cell):
             first, *others = self._casts or [self.source.dtype]
             held = reduce(torch.Tensor.to, others, unpack(held, self.packing, first, memory))
             return held.view(-1, *self.source.shape[1:])
-        if held.dtype == self.source.dtype or not held.is_cpu or held.nbytes < _MIN_BUFFERED_BYTES:
+        if held.dtype == self.source.dtype or not held.is_cpu or held.ndim < 2:  # a vector is small
             return held.to(self.source.dtype)
         return empty_like(held, self.source.dtype, memory).copy_(held)
 
@@ -298,8 +296,9 @@ class Slot:
             found = table.view(torch.uint8).view(-1, row_bytes)[indices.to(table.device)]
         else:
             found, source = torch.empty((len(indices), row_bytes), dtype=torch.uint8), weight.held.opened()
-            for row, index in zip(found.view(source.dtype), indices.tolist(), strict=True):
-                source.read_into(row, index * len(row))
+            with keeping_files_open():
+                for row, index in zip(found.view(source.dtype), indices.tolist(), strict=True):
+                    source.read_into(row, index * len(row))
         held = found.to(self.device).view(weight.held.dtype)
         return self._assemble([weight.widened(held.view(-1) if self.is_packed else held)])
 

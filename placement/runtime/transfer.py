@@ -5,6 +5,7 @@ import queue
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,8 @@ from ..transfer_sizes import PIECE_BYTES, STAGING_BYTES
 from ..units import KIB
 from ..weights.file import keeping_files_open
 from ..weights.source import Held, Source
-from .host_memory import allocate, is_pinned
+from .arena import aligned
+from .host_memory import allocate, allocate_briefly, is_pinned
 from .pinning import Pinner
 
 # A drive needs several requests at once for its full rate, and one thread copies at half the bus's.
@@ -46,6 +48,16 @@ def copy_to(source: Source, device: torch.device) -> torch.Tensor:
         source.read_into(piece, start)
         flat[start : start + step].copy_(piece)
     return copy
+
+
+def copy_together(sources: Sequence[Source], card: torch.device) -> list[torch.Tensor]:
+    """Small tensors in one upload. They share memory, as they would share one of the allocator's blocks."""
+    *starts, size_bytes = accumulate((aligned(source.size_bytes) for source in sources), initial=0)
+    pairs, on_host = list(zip(sources, starts, strict=True)), allocate_briefly(size_bytes)
+    for source, start in pairs:
+        source.read_into(on_host[start : start + source.size_bytes].view(source.dtype), 0)
+    on_card = on_host.to(card)
+    return [shaped(on_card[start : start + source.size_bytes], source) for source, start in pairs]
 
 
 @dataclass

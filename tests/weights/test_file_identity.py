@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from comfyui_stagehand.placement.errors import StagehandError
-from comfyui_stagehand.placement.weights.file import WeightFile
+from comfyui_stagehand.placement.weights.file import WeightFile, keeping_files_open
 from comfyui_stagehand.placement.weights.identity import identity_of
 from comfyui_stagehand.placement.weights.source import source_of
 
@@ -43,3 +43,27 @@ def test_another_model_of_the_same_size_and_time_is_noticed(tmp_path):
     assert identity_of(path) != file.identity
     with pytest.raises(StagehandError, match="replaced"):
         source_of(file, "w").read()
+
+
+def test_a_file_that_is_kept_open_is_checked_and_closed_as_the_block_ends(tmp_path):
+    file = WeightFile(path := written(tmp_path / "a.safetensors", 1.0), "a")
+    streams, read = [], file.reader.read
+    file.reader.read = lambda stream, *args: streams.append(stream) or read(stream, *args)
+    with pytest.raises(StagehandError, match="a was replaced"), keeping_files_open():
+        assert all(source_of(file, "w").read().eq(1).all() for _ in range(2))
+        with open(path, "r+b") as stream:
+            stream.write(bytes(8))
+    assert streams[0] is streams[1] and streams[0].closed
+
+
+def test_among_files_that_are_kept_open_the_one_that_fails_is_named(tmp_path):
+    first, second = (WeightFile(written(tmp_path / f"{name}.sft", 1.0), name) for name in ("one", "two"))
+
+    def fail(*args):
+        raise OSError(5, "The drive went away")
+
+    with pytest.raises(StagehandError, match="one cannot be read: The drive went away"), keeping_files_open():
+        for file in (first, second):
+            source_of(file, "w").read()
+        first.reader.read = fail
+        source_of(first, "w").read()

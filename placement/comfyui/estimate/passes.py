@@ -41,7 +41,7 @@ class PassFootprint:
     dtype: str = ""  # that it computes in
     windows: int = 1  # that each step of a sampler takes in turn
     parallel_obstacle: str = "it has no two conditions"  # to running those side by side
-    idle_layers: frozenset[str] = frozenset()  # that it does not run
+    idle_layers: frozenset[str] = frozenset()  # that it does not run, or only looks rows up in
 
 
 def describe_pass(twin: Twin, device: torch.device, work: object) -> PassFootprint:

@@ -9,7 +9,7 @@ import torch
 
 from ...devices.machine import CPU
 from ...measures import Peak
-from ...planning.footprints import Way
+from ...planning.footprints import Way, WorkingMemory
 from ...tracing.outline import outline, size_bytes
 from ...tracing.tracer import Trace, Tracer
 from .. import compat
@@ -38,9 +38,20 @@ def describe_encoding(twin: Twin, device: torch.device, work: Encoding) -> PassF
         if work.encoder is not None:
             found = _share(found, {layer.name for layer in twin.built.components[work.encoder].layers})
         working = replace(traced(found, Way.WHOLE, 0, result_bytes, result_bytes), once=True)
-    result, idle = found and found.result, idle_layers(twin, working)
+    result, idle = found and found.result, idle_layers(twin, working) | _only_looked_up(twin, working)
     title, advice = "Encoding the prompt", "Shorten the prompt"
     return PassFootprint("encode", title, [working], advice, result, idle_layers=idle)
+
+
+def _only_looked_up(twin: Twin, working: WorkingMemory) -> frozenset[str]:
+    """The tables that no product uses, as a language model's head does, and whose rows can be read alone."""
+    multiplied = {call.layer for call in working.calls if call.operations}
+    tables = ((layer.name, layer.table()) for layer in twin.built.layers if working.calls and layer.is_table)
+    return frozenset(
+        name
+        for name, slot in tables
+        if slot and slot.weights[0].held.reads_in_pieces and name not in multiplied
+    )
 
 
 def _share(whole: Trace, names: set[str]) -> Trace:

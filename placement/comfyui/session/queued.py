@@ -8,6 +8,7 @@ import torch
 
 from ...config import Limit, ModelConfig
 from ...planning.footprints import OtherCards, WorkingMemory
+from ...planning.idle_layers import never_loaded
 from ...planning.plan import Plan
 from ...policy import Policy
 from ...runtime.read_ahead import joined
@@ -75,7 +76,12 @@ def upcoming_of(
     """The stages that are sure to come, in the plan's order. The mappings go by component."""
     stages = (stage.footprint for stage in plan.stages)
     return [
-        Upcoming(stage.node_id, frozenset(paths[name]), extents[name], stage.idle_layers)
+        Upcoming(
+            stage.node_id,
+            frozenset(paths[name]),
+            extents[name],
+            never_loaded(stage.layers, stage.idle_layers),
+        )
         for stage in stages
         for name in stage.components[:1]
         if stage.certain and name in extents

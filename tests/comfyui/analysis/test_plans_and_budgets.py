@@ -45,7 +45,7 @@ def test_full_flux_in_a_container_is_blocked_in_ram_and_valid_from_disk(full_flu
 def test_automatic_placement_gives_its_reason_and_says_who_gives_way(full_flux):
     graph = full_size.graph(full_flux, 1024, 1024, holding=None)
     roomy = plan(graph, machine=described("one-24gb", total_mb=81920, free_mb=81000))
-    assert all("because all of it fits on" in each["reason"] for each in roomy["components"])
+    assert all("all that the stage needs of it fits on" in each["reason"] for each in roomy["components"])
     assert not any(each["evicts"] or each["streamed_mb"] for each in roomy["stages"])
     laptop = plan(graph, machine=described("laptop-12gb-shared"))
     assert "because no more fits on" in laptop["components"][0]["reason"]

@@ -4,12 +4,15 @@ import os
 import threading
 
 import pytest
+import torch
 
 from comfyui_stagehand.placement.runtime import read_ahead, transfer
+from comfyui_stagehand.placement.runtime.arena import ALIGNMENT
 from comfyui_stagehand.placement.runtime.read_ahead import ReadAhead
 from comfyui_stagehand.placement.units import GIB, MIB
 from comfyui_stagehand.placement.weights.file import WeightFile
-from jobs import DISK, RAM, RESIDENT, STOCK, Job, add_loader, vram
+from comfyui_stagehand.placement.weights.source import Held
+from jobs import DISK, RAM, RESIDENT, STOCK, Job, add_loader, staged_models, vram
 from plans import report, stage
 from testbed import models
 
@@ -89,3 +92,37 @@ def test_of_a_checkpoint_only_the_later_models_are_read_ahead(comfy, read_early)
     assert read_early == {
         models.SD15: pytest.approx(stage(report(comfy), "sample")["read_mb"] * MIB, rel=0.01)
     }
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(("settings", "share"), [(None, 0.59), (DISK, 0.59), (RAM, 1)])
+def test_an_idle_half_is_read_ahead_only_if_it_will_be_loaded(comfy, read_early, models_dir, settings, share):
+    job = Job("flux", RESIDENT)
+    job.vae = add_loader(job.graph, [models.FLUX_VAE], settings)[2]
+    comfy.run(*job.picture())
+    size_bytes = models.model_path(models_dir, models.FLUX_VAE).stat().st_size
+    # The text stage and the sampler each go through it.
+    assert read_early[models.FLUX_VAE] / size_bytes == pytest.approx(2 * share, abs=0.02)
+
+
+def test_a_first_load_opens_its_file_far_less_often_than_it_has_tensors(comfy, monkeypatch):
+    comfy.run(*Job("wan", RESIDENT).latent())  # the first plan reads some small tensors
+    comfy.reset()
+    openings, opened = [], WeightFile._opened
+    monkeypatch.setattr(
+        WeightFile, "_opened", lambda *args, **kwargs: openings.append(args) or opened(*args, **kwargs)
+    )
+    comfy.run(*Job("wan", RESIDENT).latent())
+    tensors = sum(len(layer.slots) for layer in staged_models(models.WAN)[0].layers)
+    assert 0 < len(openings) < tensors / 5
+
+
+def test_small_tensors_reach_a_card_together_each_aligned_and_with_its_own_bytes(machine):
+    values = [torch.tensor(2.5), torch.arange(7, dtype=torch.bfloat16), torch.ones(0, 3), torch.eye(3) > 0]
+    sources = [*map(Held, values), twice := Held(torch.arange(6.0).view(2, 3)), twice]
+    copies = transfer.copy_together(sources, torch.device("cuda", 0))
+    assert len({each.untyped_storage().data_ptr() for each in copies}) == 1
+    assert all(each.storage_offset() * each.itemsize % ALIGNMENT == 0 for each in copies)
+    copies.pop().zero_()
+    for source, copy in zip(sources[:-1], copies, strict=True):
+        torch.testing.assert_close(copy.cpu(), source.tensor, rtol=0, atol=0)

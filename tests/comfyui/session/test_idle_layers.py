@@ -1,15 +1,18 @@
-"""With automatic placement, layers that a pass does not run stay in their file."""
+"""With `auto`, layers that a pass does not run, or only looks rows up in, stay in their file."""
+
+import shutil
 
 import pytest
 import torch
-from comfy import sd
+from comfy import clip_model, sd
 
 from comfyui_stagehand.placement.comfyui.estimate import text
 from comfyui_stagehand.placement.comfyui.session.queued import Upcoming, unread_after
+from comfyui_stagehand.placement.comfyui.session.state import SESSION
 from comfyui_stagehand.placement.runtime import residency
 from comfyui_stagehand.placement.units import MIB
 from comfyui_stagehand.placement.weights.file import Extent
-from harness import call
+from harness import Failed, call
 from jobs import DISK, RESIDENT, STOCK, add_config, add_loader, bytes_read, held_bytes, staged_models
 from plans import plan
 from testbed import architectures, models
@@ -120,3 +123,71 @@ def test_one_of_several_encoders_holds_all_its_layers_to_generate_text(comfy, mo
         return bool(layer.devices())
 
     assert [holds_head_after("encode_from_tokens"), holds_head_after("generate")] == [False, True]
+
+
+@pytest.mark.cpu_only
+def test_a_file_that_is_replaced_before_its_idle_half_is_used_is_named(comfy):
+    models.write_flux_vae(path := comfy.scratch("vae", "a.safetensors"))
+    models.write_flux_vae(other := comfy.scratch("vae", "b.safetensors"), seed=1)
+    graph = Graph()
+    vae = add_loader(graph, ["a.safetensors"])[2]
+    image = graph.add("VAEDecode", samples=graph.add("TestbedLatent", shape="1 16 4 4"), vae=vae)
+    image = call(graph, image, lambda image: shutil.copy(other, path) and image)
+    with pytest.raises(Failed, match=r"a\.safetensors was replaced"):
+        comfy.run(graph, graph.add("VAEEncode", pixels=image, vae=vae))
+
+
+TABLE = "clip_l.transformer.text_model.embeddings.token_embedding"
+
+
+def encode(settings=None, words="a red fox", change=None):
+    graph = Graph()
+    if settings == STOCK:
+        clip = graph.add("CLIPLoader", clip_name=models.CLIP_L, type="stable_diffusion")[0]
+    else:
+        clip = add_loader(graph, [models.CLIP_L], settings)[1]
+    clip = call(graph, clip, change)[0] if change else clip
+    return graph, graph.add("CLIPTextEncode", clip=clip, text=words)
+
+
+def is_table_held():
+    (layer,) = (each for each in staged_models()[0].layers if each.name == TABLE)
+    return bool(layer.devices())
+
+
+def test_of_a_table_only_each_prompts_rows_are_read_and_the_plan_gives_it_no_room(comfy):
+    expected = [comfy.reference(*encode(STOCK, words)) for words in ("a red fox", "a hen")]
+    (whole_mb,), (planned,) = planned_mb(encode(RESIDENT)), planned_mb(encode())
+    assert whole_mb - planned == pytest.approx(49408 * 768 * 2 / MIB, abs=1)
+    assert comfy.digest(*encode()) == expected[0] and not is_table_held()
+    first = bytes_read()
+    assert first / MIB == pytest.approx(planned, abs=3) == sum(held_bytes().values()) / MIB
+    assert comfy.digest(*encode(words="a hen")) == expected[1]
+    assert bytes_read() - first == 4 * 768 * 2  # the two words, the start and the end
+
+
+def test_a_patched_table_is_held(comfy):
+    def patched(clip):
+        clip = clip.clone()
+        assert clip.add_patches({f"{TABLE}.weight": (torch.full((1, 768), 0.01).expand(49408, -1),)})
+        return clip
+
+    expected = comfy.reference(*encode(STOCK, change=patched))
+    assert expected != comfy.reference(*encode(STOCK))
+    assert comfy.digest(*encode(change=patched)) == expected and is_table_held()
+
+
+@pytest.mark.cpu_only
+def test_a_table_that_also_serves_as_the_head_is_held(comfy, monkeypatch, request):
+    SESSION.caches.clear()  # traces outlast a test
+    request.addfinalizer(SESSION.caches.clear)
+    forward = clip_model.CLIPTextModel_.forward
+
+    def with_head(model, *args, **kwargs):
+        hidden, *others = forward(model, *args, **kwargs)
+        table = model.embeddings.token_embedding.weight
+        return hidden + torch.nn.functional.linear(hidden[:, :1].to(table.dtype), table).mean(), *others
+
+    monkeypatch.setattr(clip_model.CLIPTextModel_, "forward", with_head)
+    comfy.run(*encode())
+    assert is_table_held()
