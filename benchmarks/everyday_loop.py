@@ -12,7 +12,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -80,13 +80,21 @@ def loop(first: Request, others: list[str]) -> Iterator[tuple[str, Request]]:
             yield step, request
 
 
-def wait_until_idle(servers: "list[ComfyServer]") -> None:
-    """ComfyUI collects garbage after a run, which would be timed as part of the next."""
+@contextmanager
+def alone(server: "ComfyServer", other: "ComfyServer") -> Iterator[None]:
+    """ComfyUI collects garbage up to ten seconds after a run, which would be timed as part of a later one."""
     import psutil
 
-    processes = [psutil.Process(server.pid) for server in servers]
-    while sum(process.cpu_percent(0.1) for process in processes):
+    own, paused = psutil.Process(server.pid), psutil.Process(other.pid)
+    while paused.cpu_percent(0.1):
         pass
+    paused.suspend()
+    try:
+        while own.cpu_percent(0.1):
+            pass
+        yield
+    finally:
+        paused.resume()
 
 
 def timed(server: "ComfyServer", request: Request, staged: bool) -> tuple[float, str]:
@@ -114,9 +122,9 @@ def race(device: str, folder: Path, requests: list[tuple[str, Request]]) -> dict
             servers[side] = stack.enter_context(server)
         for number, (step, request) in enumerate(requests):
             pictures = set()
-            for side in SIDES[:: 1 if number % 2 else -1]:
-                wait_until_idle(list(servers.values()))
-                took, picture = timed(servers[side], request, side == "staged")
+            for side, other in (SIDES, SIDES[::-1])[:: 1 if number % 2 else -1]:
+                with alone(servers[side], servers[other]):
+                    took, picture = timed(servers[side], request, side == "staged")
                 seconds[step][side].append(took)
                 pictures.add(picture)
             same &= len(pictures) == 1

@@ -17,11 +17,12 @@ _MIN_DEFERRED_ZEROS = 1 << 18
 _MAKERS = (torch.empty, torch.zeros)
 
 
-def placeholders(file: WeightFile) -> dict[str, torch.Tensor]:
-    """A fresh state dict for the file. Loaders take theirs apart."""
+def placeholders(file: WeightFile, starts: str | tuple[str, ...] = "") -> dict[str, torch.Tensor]:
+    """A fresh state dict of the tensors whose names start so. Loaders take theirs apart."""
     return {
         name: Placeholder(Cell(source_of(file, name))) if entry.value is None else entry.value.clone()
         for name, entry in file.header.entries.items()
+        if name.startswith(starts)
     }
 
 

@@ -34,7 +34,7 @@ _READERS = {
 # Metadata that trainers and mergers write, and that no loader reads.
 _REMARKS = ("modelspec.", "ss_", "sd_merge", "format", "prompt", "workflow")
 _MAX_BLOB_BYTES = 64 * MIB
-_SLOW_HEADERS = CacheId[Header](64)
+_HEADERS = CacheId[Header](64)
 _LAYOUTS = CacheId[bytes](64)
 _FAULTS: ContextVar[list[StagehandError]] = ContextVar("stagehand_read_faults")
 _KEPT_OPEN: ContextVar["_OpenFiles | None"] = ContextVar("stagehand_open_files", default=None)
@@ -214,9 +214,7 @@ class WeightFile:
             if read is None:
                 raise BadHeader(f"its name ends in none of {', '.join(_READERS)}", "Choose another file")
             self._identities[member] = identity = Identity.of(member.path, os.fstat(stream.fileno()))
-            if read is safetensors_header.read_header:
-                return read(stream, identity.size_bytes)
-            return self.caches[_SLOW_HEADERS].get_or_make(
+            return self.caches[_HEADERS].get_or_make(
                 (member.path, identity), lambda: read(stream, identity.size_bytes)
             )
 

@@ -166,7 +166,9 @@ def _drop_empty_vision_towers(model: torch.nn.Module, title: str) -> None:
 
 
 def _vae(file: ConfiguredFile) -> Any:
-    state_dict: dict[str, Any] = placeholders(file.weights)
+    is_in_checkpoint = file.checkpoint and file.config.part is not Part.AUDIO_VAE
+    starts = tuple(file.checkpoint.vae_key_prefix) if is_in_checkpoint else ""
+    state_dict: dict[str, Any] = placeholders(file.weights, starts)
     state_dict |= compat.tiny_vae_scales(tiny_vae_name(file.weights.path))
     if file.config.part is Part.AUDIO_VAE and any(name.startswith("audio_vae.") for name in state_dict):
         prefixes = {"audio_vae.": "autoencoder.", "vocoder.": "vocoder."}

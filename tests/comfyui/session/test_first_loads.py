@@ -106,15 +106,13 @@ def test_an_idle_half_is_read_ahead_only_if_it_will_be_loaded(comfy, read_early,
 
 
 def test_a_first_load_opens_its_file_far_less_often_than_it_has_tensors(comfy, monkeypatch):
-    comfy.run(*Job("wan", RESIDENT).latent())  # the first plan reads some small tensors
-    comfy.reset()
     openings, opened = [], WeightFile._opened
     monkeypatch.setattr(
         WeightFile, "_opened", lambda *args, **kwargs: openings.append(args) or opened(*args, **kwargs)
     )
     comfy.run(*Job("wan", RESIDENT).latent())
     tensors = sum(len(layer.slots) for layer in staged_models(models.WAN)[0].layers)
-    assert 0 < len(openings) < tensors / 5
+    assert 0 < sum(file.name == models.WAN for file, *_ in openings) < tensors / 5
 
 
 def test_small_tensors_reach_a_card_together_each_aligned_and_with_its_own_bytes(machine):
