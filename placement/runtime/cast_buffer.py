@@ -6,11 +6,14 @@ from typing import Any
 import torch
 
 from ..devices.machine import CPU
+from ..units import MIB
 from .arena import aligned
 from .forms import Values
-from .host_memory import Allocate, allocate, empty_like
+from .host_memory import Allocate, allocate, allocate_briefly, empty_like
 from .layer import Layer
 from .slot import Slot
+
+_MAX_HEAP_BYTES = 16 * MIB  # the heap has so many pages ready from the last pass
 
 
 class CastBuffer:
@@ -56,6 +59,7 @@ class CastBuffer:
         if start + size_bytes > self._planned_bytes:
             return allocate(size_bytes)
         if self._memory is None:
-            self._memory = allocate(self._planned_bytes)
+            is_small = self._planned_bytes <= _MAX_HEAP_BYTES
+            self._memory = (allocate_briefly if is_small else allocate)(self._planned_bytes)
         self._used_bytes += aligned(size_bytes)
         return self._memory[start : start + size_bytes]

@@ -1,7 +1,7 @@
 """Turning a model that ComfyUI built around placeholders into layers of the residency engine."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -32,11 +32,10 @@ def plain_name(weight: str) -> str:
     return weight.removeprefix("diffusion_model.").rpartition(".transformer.")[2].lstrip(".")
 
 
-def own_tensors(module: torch.nn.Module) -> Iterator[tuple[dict[str, Any], str, torch.Tensor]]:
+def own_tensors(module: torch.nn.Module) -> list[tuple[dict[str, Any], str, torch.Tensor]]:
     """A module's parameters and buffers, each with the table and name that it has there."""
     tables: tuple[dict[str, Any], ...] = (module._parameters, module._buffers)
-    for table in tables:
-        yield from [(table, name, tensor) for name, tensor in table.items() if tensor is not None]
+    return [(table, name, tensor) for table in tables for name, tensor in table.items() if tensor is not None]
 
 
 def set_cast_flags(patcher: Any, prefix: str, module: Any) -> None:
