@@ -82,7 +82,7 @@ def main() -> int:
         f"peak growth {peak_mib:,.0f} MiB, at most {PEAK_TARGET_MIB:,}": peak_mib <= PEAK_TARGET_MIB,
         f"kept afterwards {kept_mib:,.0f} MiB, at most {KEPT_TARGET_MIB:,}": kept_mib <= KEPT_TARGET_MIB,
         f"with ram_gb {LIMIT_GB}, peak growth {limited_mib:,.0f} MiB": limited_mib <= LIMIT_GB * 1024,
-        "with no limit, a second run reads no weights": sides["automatic"].reread_mib == 0,
+        "with no limit, a second run reads under 0.05 MiB": sides["automatic"].reread_mib == 0,
         "the picture is finite": staged.digest["finite"],
         f"the picture is the same, bit for bit: {', '.join(sides)}": all(
             side.digest == staged.digest for side in sides.values()
