@@ -81,7 +81,7 @@ def pass_time(traffic: Traffic, rates: Rates) -> PassTime:
             for done in [each for each, until in in_use.items() if until <= due]:
                 freed_at[done] = in_use.pop(done) + stalled
 
-            if size > arena_bytes:
+            if size > arena_bytes or not arena_bytes:
                 room_at = due + stalled  # it gets memory of its own when it is called
             else:
                 if position % arena_bytes + size > arena_bytes:

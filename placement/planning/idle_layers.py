@@ -25,7 +25,9 @@ def never_loaded(layers: Iterable[LayerFootprint], idle: Container[str]) -> froz
 def without_room_for(layers: Iterable[LayerFootprint], unread: Container[str]) -> list[LayerFootprint]:
     """The layers in their order, with no size for those that stay unread."""
     return [
-        LayerFootprint(each.name, each.title, each.tiers, 0, 0) if each.name in unread else each
+        LayerFootprint(each.name, each.title, each.tiers, 0, 0, borrows=False)
+        if each.name in unread
+        else each
         for each in layers
     ]
 

@@ -71,3 +71,8 @@ def test_a_larger_arena_never_crowds_an_onload_device():
     streamed_bytes = roomy.streamed_bytes + STAGING_BYTES
     tight = card_plan(TierDevices(CPU, CPU, CARD), 3, (streamed_bytes - 100 * MIB) / GIB)
     assert not tight.shortfalls and tight.arena_bytes < roomy.arena_bytes
+
+
+def test_an_empty_layer_needs_no_arena():
+    rates = Rates(disk=1e9, host_copy=1e9, bus=1e9, compute=1e9)
+    assert pass_time(Traffic(10**9, [Fetch(0, Route.DISK, 0, 0)], 0), rates).seconds == 1
