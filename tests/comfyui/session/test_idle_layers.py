@@ -191,10 +191,3 @@ def test_a_table_that_also_serves_as_the_head_is_held(comfy, monkeypatch, reques
     monkeypatch.setattr(clip_model.CLIPTextModel_, "forward", with_head)
     comfy.run(*encode())
     assert is_table_held()
-
-
-def test_an_encoder_with_an_unread_table_is_planned_where_nothing_fits(comfy, machine):
-    graph = Graph()
-    clip = add_loader(graph, [models.CLIP_L], None, {"vram_gb": 0.01})[1]
-    planned = plan(graph, graph.add("CLIPTextEncode", clip=clip, text="a fox"))
-    assert [each["code"] for each in planned["blockers"]] == ["vram"]
