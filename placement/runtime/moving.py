@@ -18,15 +18,13 @@ from .host_memory import allocate, allocate_briefly
 from .layer import Layer
 from .pinning import Pinner
 from .slot import Slot
-from .transfer import READERS, CudaLink, HostLink, Link, copy_to, copy_together, shaped
+from .transfer import READERS, Copies, CudaLink, HostLink, Link, copy_to, copy_together, shaped
 
 _MAX_BYTES_UNDER_WAY = STAGING_BYTES
 _BATCH_BYTES = _MAX_BYTES_UNDER_WAY // 2
 _RING_BYTES = 2 * READERS * PIECE_BYTES  # less than a stream's, whose copies wait for compute
 _MIN_HANDED_BYTES = 64 * KIB
 _MAX_HEAP_BYTES = 4 * MIB  # larger mappings are mostly huge pages, which are quick to fault in
-
-Copies = list[tuple[Source, torch.Tensor]]
 
 
 class Move(NamedTuple):

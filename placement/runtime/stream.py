@@ -10,14 +10,13 @@ from ..devices.machine import CPU
 from ..planning.cost import MAX_LAYERS_AHEAD
 from ..planning.stage_plan import StagePlan
 from ..planning.streaming import least_arena_bytes
-from ..weights.source import Source
 from .arena import Arena, aligned
 from .forms import Values
 from .layer import Layer
 from .order import LayerOrder
 from .pinning import Pinner
 from .slot import Slot
-from .transfer import READERS, CudaLink, Fill, HostLink, Link, shaped
+from .transfer import READERS, Copies, CudaLink, Fill, HostLink, Link, shaped
 
 Fetched = dict[Slot, Values]
 
@@ -108,7 +107,7 @@ class Stream:
         if start is None:
             return None
         fetched, offset = {}, start
-        copies: list[tuple[Source, torch.Tensor]] = []
+        copies: Copies = []
         for slot in slots:
             sources, merged_form = slot.supply()
             tensors = []

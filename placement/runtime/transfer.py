@@ -23,7 +23,7 @@ from .pinning import Pinner
 READERS = min(4, os.cpu_count() or 1)
 _MIN_STAGING_BYTES = 256 * KIB
 
-Copies = Sequence[tuple[Source, torch.Tensor]]
+Copies = list[tuple[Source, torch.Tensor]]
 
 
 def shaped(buffer: torch.Tensor, source: Source) -> torch.Tensor:

@@ -46,7 +46,7 @@ def describe_encoding(twin: Twin, device: torch.device, work: Encoding) -> PassF
 def _only_looked_up(twin: Twin, working: WorkingMemory) -> frozenset[str]:
     """The tables that no product uses, as a language model's head does, and whose rows can be read alone."""
     multiplied = {call.layer for call in working.calls if call.operations}
-    tables = ((layer.name, layer.table()) for layer in twin.built.layers if working.calls and layer.is_table)
+    tables = ((layer.name, layer.table()) for layer in twin.built.layers if working.calls)
     return frozenset(
         name
         for name, slot in tables

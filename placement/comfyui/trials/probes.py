@@ -15,7 +15,7 @@ from ...devices.machine import CPU, Machine
 from ...planning.rates import LOADING, SAMPLING_SHARE, Sample, bus_key, compute_key
 from ...runtime.host_memory import allocate
 from ...runtime.pinning import Pinner
-from ...runtime.transfer import CudaLink
+from ...runtime.transfer import Copies, CudaLink
 from ...units import MIB
 from ...weights.source import Held
 from ..memory import free_memory, on_device
@@ -94,7 +94,7 @@ def _uploads(card: torch.device) -> Sample:
     pinner = Pinner(card, SESSION.ledger.backend.pins, None)
     pinner.pin_weights([source := allocate(_COPY_BYTES, pinnable=True).zero_()])
     with closing(CudaLink(card, pinner)) as link:
-        copies = [(Held(source), link.empty(_COPY_BYTES))]
+        copies: Copies = [(Held(source), link.empty(_COPY_BYTES))]
         calls, seconds = _timed(lambda: link.finish(link.fill(copies)), _SECONDS)
     return Sample(calls * _COPY_BYTES, seconds)
 
