@@ -135,7 +135,7 @@ class Mover:
         return {slot: Values(list(map(begin, sources)), form) for slot, (sources, form) in supplies.items()}
 
     def _ram_for(self, slot: Slot, source: Source) -> torch.Tensor:
-        """New patches drop all that the CPU has merged. The heap has those pages ready for the next merge."""
+        """A merge that casts drops these at once. The heap has their pages ready for the next."""
         is_merged_here = slot.patch and self._compute == CPU
         if is_merged_here and source.size_bytes < _MAX_HEAP_BYTES:
             return allocate_briefly(source.size_bytes)

@@ -17,7 +17,7 @@ from ..weights.placeholder import Cell, Placeholder
 from ..weights.source import Held, Source, Unpacked, cast, uncast
 from ..weights.unpacking import unpack
 from .forms import Form, Values, bytes_of, form_of, leaves, sizes_of, written
-from .host_memory import Allocate, allocate, allocate_briefly, empty_like
+from .host_memory import Allocate, allocate, allocate_briefly, empty_like, is_private_ram
 from .transfer import copy_to
 
 Merge = Callable[["Slot", torch.Tensor], torch.Tensor]
@@ -260,7 +260,7 @@ class Slot:
 
     def set_patch(self, patch: Patch | None) -> None:
         if not (patch and self.patch and patch.token == self.patch.token):
-            self.merged = None
+            self._retire_merged()
         if patch or self.patch:
             self.patch = patch
             self._changed()
@@ -355,6 +355,16 @@ class Slot:
         form = form_of(merged, isinstance(merged, torch.nn.Parameter), requires_grad=False)
         self._merged_copy = _MergedCopy(device, Values(tensors, form), (self.patch.token, self.device))
         self._changed()
+
+    def _retire_merged(self) -> None:
+        """In RAM it becomes an outdated copy, whose pages take the next merge without being faulted in."""
+        if self.merged is None:
+            return
+        is_like_held = self.is_plain and self.can_wait_merged and self.merged.nbytes == self.held_bytes
+        values = self.merged.detach() if is_like_held and not self._merged_copy else None
+        self.merged = self._ready_value = None
+        if values is not None and is_private_ram(values):
+            self._merged_copy = _MergedCopy(CPU, Values([values]), made_for=None)
 
     def _current_merged_copy(self) -> _MergedCopy | None:
         """An outdated one is kept until its memory is wanted, since the same patch often comes back."""

@@ -1,6 +1,7 @@
 """A patch is merged no more often than it must be, and is never lost or left on."""
 
 import gc
+import weakref
 
 import comfy.lora as stock_lora
 import comfy.model_management as management
@@ -70,6 +71,56 @@ def test_a_merged_copy_takes_the_place_of_the_plain_one_and_never_outlives_its_l
         held.append((held_bytes()["cpu"], machine.pinned_bytes))
     assert found == expected and len(set(found)) == 3
     assert len(set(held)) == 1
+
+
+def watch_a_merged_weight(comfy, settings, strength, look):
+    """A run on the CPU. `look` gets a weight that has the LoRA, as a hook of another node would."""
+
+    def hook(patcher):
+        def look_in(module, args, output):
+            look(module.weight)
+
+        layer = patcher.get_model_object("diffusion_model.blocks.0.ffn.0")
+        handles.append(layer.register_forward_hook(look_in, prepend=True))
+
+    handles = []
+    job = Job("wan", settings, "wide.safetensors")
+    job.patched("LoraLoaderModelOnly", lora_name="wide.safetensors", strength_model=strength)
+    digest = comfy.digest(*job.changed(hook).latent())
+    handles[0].remove()
+    return digest
+
+
+@pytest.fixture
+def wide_wan(comfy):
+    """In the dtype that the CPU computes in, and wide enough for a merge in place."""
+    models.write_wan(comfy.scratch("diffusion_models", "wide.safetensors"), 256, 512, 1, dtype=torch.float32)
+    models.write_wan_lora(comfy.scratch("loras", "wide.safetensors"), architectures.wan(256, 512, 1))
+
+
+@pytest.mark.cpu_only
+def test_a_new_strength_on_the_cpu_is_merged_in_the_memory_of_the_last(comfy, wide_wan):
+    def note(weight):
+        storages.append(weakref.ref(weight.untyped_storage()))
+
+    strengths, storages, found, held = [1.0, 0.5, 1.0, 0], [], [], []
+    expected = [watch_a_merged_weight(comfy, STOCK, strength, id) for strength in strengths]
+    for strength in strengths:
+        found.append(watch_a_merged_weight(comfy, None, strength, note))
+        held.append(held_bytes()["cpu"])
+    assert found == expected and len(set(found)) == 3
+    assert storages[0]() is not None and storages[0]() is storages[-1]()
+    assert len(set(held)) == 1
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("part", [lambda weight: weight, lambda weight: weight[1:]], ids=["whole", "view"])
+def test_a_merged_weight_that_a_node_keeps_is_not_written_over(comfy, wide_wan, part):
+    kept = []
+    watch_a_merged_weight(comfy, None, 1.0, lambda weight: kept.append(part(weight)))
+    before = kept[0].clone()
+    watch_a_merged_weight(comfy, None, 0.5, lambda weight: kept.append(part(weight)))
+    assert torch.equal(kept[0], before) and not torch.equal(kept[-1], before)
 
 
 def test_a_merged_model_that_gives_way_comes_back_with_no_read_or_merge(comfy, machine, merges):
