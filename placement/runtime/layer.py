@@ -83,6 +83,7 @@ class Layer:
         packed = [slot for slot in slots if slot.is_packed]
         by_rows, narrow = not patched and self.table() is not None, self.narrow_weight()
         whole = [] if by_rows else slots
+        can_wait_merged = all(slot.can_wait_merged for slot in patched)
         return LayerFootprint(
             name=self.name,
             title=file.title,
@@ -98,9 +99,10 @@ class Layer:
             merge_bytes=sum(_MERGE_BYTES_PER_ELEMENT * slot.table[slot.name].numel() for slot in patched),
             borrows=self.borrows,
             fixture=self.fixture,
-            prefers_ram=bool(patched) or self.bytes_on(CPU) > 0,
+            # A merge that can leave the card for RAM needs no other backup than the file.
+            prefers_ram=not can_wait_merged or self.bytes_on(CPU) > 0,
             merges_once=not any(slot in packed for slot in patched),
-            waits_merged=bool(patched) and all(slot.can_wait_merged for slot in patched),
+            waits_merged=bool(patched) and can_wait_merged,
             is_table=self.is_table,
             by_rows=by_rows,
         )

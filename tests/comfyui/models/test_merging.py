@@ -10,7 +10,7 @@ import torch
 
 from harness import call
 from jobs import DISK, RAM, STOCK, Job, bytes_read, held_bytes, staged_models, vram
-from plans import report, stage
+from plans import plan, report, stage
 from testbed import architectures, models
 
 
@@ -71,6 +71,28 @@ def test_a_merged_copy_takes_the_place_of_the_plain_one_and_never_outlives_its_l
         held.append((held_bytes()["cpu"], machine.pinned_bytes))
     assert found == expected and len(set(found)) == 3
     assert len(set(held)) == 1
+
+
+def test_a_merged_model_that_fits_the_card_takes_no_ram_for_a_backup(comfy, machine):
+    def build(settings, strength):
+        return Job("wan", settings).with_lora(strength=strength).latent()
+
+    expected = [comfy.reference(*build(STOCK, strength)) for strength in (1.0, 0.5)]
+    assert [comfy.digest(*build(None, strength)) for strength in (1.0, 0.5)] == expected
+    assert held_bytes().keys() == {"cuda:0"} and machine.pinned_bytes == 0
+    in_ram = stage(plan(*build(None, 0.5)), "sample")["parts_mb"]["cpu"]["weights"]
+    assert [name.partition(":")[2] for name in in_ram] == ["lora"]
+
+
+def test_a_merge_that_is_wider_than_its_weights_leaves_those_in_ram(comfy, machine):
+    """It could not wait there itself, so each return to the card would read the file."""
+    job = Job("wan", vram("auto auto auto cuda", "float8_e4m3fn float8_e4m3fn auto auto")).with_lora()
+    comfy.run(*job.latent())
+    with torch.inference_mode():
+        management.unload_all_models()
+    read = bytes_read()
+    comfy.run(*job.latent(seed=2))
+    assert bytes_read() == read
 
 
 def watch_a_merged_weight(comfy, settings, strength, look):
