@@ -86,7 +86,7 @@ def test_a_merged_model_that_fits_the_card_takes_no_ram_for_a_backup(comfy, mach
 
 def test_a_merge_that_is_wider_than_its_weights_leaves_those_in_ram(comfy, machine):
     """It could not wait there itself, so each return to the card would read the file."""
-    job = Job("wan", vram("auto auto auto cuda", "float8_e4m3fn float8_e4m3fn auto auto")).with_lora()
+    job = Job("wan", vram("auto auto auto cuda", "auto auto float32 float32")).with_lora()
     comfy.run(*job.latent())
     with torch.inference_mode():
         management.unload_all_models()
