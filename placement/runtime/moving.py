@@ -10,11 +10,11 @@ import torch
 
 from ..devices.machine import CPU
 from ..transfer_sizes import PIECE_BYTES, STAGING_BYTES
-from ..units import KIB, MIB
+from ..units import KIB
 from ..weights.file import keeping_files_open
 from ..weights.source import Held, Source
 from .forms import Values
-from .host_memory import allocate, allocate_briefly
+from .host_memory import allocate
 from .layer import Layer
 from .pinning import Pinner
 from .slot import Slot
@@ -24,7 +24,6 @@ _MAX_BYTES_UNDER_WAY = STAGING_BYTES
 _BATCH_BYTES = _MAX_BYTES_UNDER_WAY // 2
 _RING_BYTES = 2 * READERS * PIECE_BYTES  # less than a stream's, whose copies wait for compute
 _MIN_HANDED_BYTES = 64 * KIB
-_MAX_HEAP_BYTES = 4 * MIB  # larger mappings are mostly huge pages, which are quick to fault in
 
 
 class Move(NamedTuple):
@@ -135,10 +134,8 @@ class Mover:
         return {slot: Values(list(map(begin, sources)), form) for slot, (sources, form) in supplies.items()}
 
     def _ram_for(self, slot: Slot, source: Source) -> torch.Tensor:
-        """A merge that casts drops these at once. The heap has their pages ready for the next."""
-        is_merged_here = slot.patch and self._compute == CPU
-        if is_merged_here and source.size_bytes < _MAX_HEAP_BYTES:
-            return allocate_briefly(source.size_bytes)
+        if self._compute == CPU and slot.patch:
+            return slot.ram_for_merge(source.size_bytes)
         return allocate(source.size_bytes, bool(self._pinner))
 
     def _link_to(self, device: torch.device) -> Link | None:

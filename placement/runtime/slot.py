@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from ..devices.machine import CPU
+from ..units import MIB
 from ..weights.file import keeping_files_open
 from ..weights.placeholder import Cell, Placeholder
 from ..weights.source import Held, Source, Unpacked, cast, uncast
@@ -19,6 +20,8 @@ from ..weights.unpacking import unpack
 from .forms import Form, Values, bytes_of, form_of, leaves, sizes_of, written
 from .host_memory import Allocate, allocate, allocate_briefly, empty_like, is_private_ram
 from .transfer import copy_to
+
+_MAX_HEAP_BYTES = 4 * MIB  # larger mappings are mostly huge pages, which are quick to fault in
 
 Merge = Callable[["Slot", torch.Tensor], torch.Tensor]
 
@@ -117,6 +120,7 @@ class Slot:
         self.copies: dict[torch.device, list[torch.Tensor]] = {}  # unpatched, in the held dtypes
         self.merged: torch.Tensor | None = None  # patched, on the compute device
         self._merged_copy: _MergedCopy | None = None
+        self._spare: torch.Tensor | None = None  # an outdated merge in RAM, until the slot is settled again
         self.patch: Patch | None = None
         self.overlay: Merge | None = None  # changes within a step, so it is merged anew for each call
         self.is_edited = False  # by the model or a node, which may do so again after a read ahead
@@ -165,14 +169,15 @@ class Slot:
     def devices(self) -> set[torch.device]:
         """The devices that hold a copy of any kind."""
         devices = set(self.copies)
-        if self.merged is not None:
+        if self.merged is not None or self._spare is not None:
             devices.add(self.device)
         if self._merged_copy:
             devices.add(self._merged_copy.device)
         return devices
 
     def bytes_on(self, device: torch.device) -> int:
-        merged = self.ready_bytes if self.merged is not None and device == self.device else 0
+        has_merge = self.merged is not None or self._spare is not None
+        merged = self.ready_bytes if has_merge and device == self.device else 0
         return merged + (self.held_bytes if self.waiting_on(device) else 0)
 
     def waiting_on(self, device: torch.device) -> Sequence[torch.Tensor]:
@@ -208,11 +213,20 @@ class Slot:
     def settle(self, device: torch.device, values: Values) -> None:
         """Keeps values that have arrived. On the compute device the patch is merged into them."""
         if device == self.device and self.patch and not self.is_packed:
-            self.merged = self._patched(values, allocate_briefly)
+            self.merged = self._patched(values, self.ram_for_merge)
             self.copies.pop(device, None)
         else:
             self.copies[device] = list(values.tensors)
+        self._spare = None
         self._changed()
+
+    def ram_for_merge(self, size_bytes: int) -> torch.Tensor:
+        """The last merge's, if that has the size. Small ones are on the heap, which may have pages ready."""
+        if self._spare is None or self._spare.nbytes != size_bytes:
+            return (allocate_briefly if size_bytes < _MAX_HEAP_BYTES else allocate)(size_bytes)
+        spare, self._spare = self._spare, None
+        self._changed()
+        return bytes_of(spare)
 
     def merge_into_copy(self) -> None:
         """Merges the patch on the compute device, and writes the result over the copy that is streamed."""
@@ -247,19 +261,21 @@ class Slot:
         self.copies.pop(device, None)
         self.take_merged_copy(device)
         if device == self.device:
-            self.merged = None
+            self.merged = self._spare = None
         self._changed()
 
     def edited(self) -> None:
         self.is_edited = True
         self.copies.clear()
-        self.merged = self._merged_copy = None
+        self.merged = self._merged_copy = self._spare = None
         self._measure()
         self._changed()
         self._make_resting()
 
     def set_patch(self, patch: Patch | None) -> None:
-        if not (patch and self.patch and patch.token == self.patch.token):
+        if patch is None:
+            self.merged = self._spare = None
+        elif not self.patch or patch.token != self.patch.token:
             self._retire_merged()
         if patch or self.patch:
             self.patch = patch
@@ -272,7 +288,7 @@ class Slot:
 
     def compute_on(self, device: torch.device) -> None:
         if device != self.device:
-            self.device, self.merged = device, None
+            self.device, self.merged, self._spare = device, None, None
             self._changed()
             self._make_resting()
         if self.managed:
@@ -357,14 +373,11 @@ class Slot:
         self._changed()
 
     def _retire_merged(self) -> None:
-        """In RAM it becomes an outdated copy, whose pages take the next merge without being faulted in."""
-        if self.merged is None:
-            return
-        is_like_held = self.is_plain and self.can_wait_merged and self.merged.nbytes == self.held_bytes
-        values = self.merged.detach() if is_like_held and not self._merged_copy else None
-        self.merged = self._ready_value = None
-        if values is not None and is_private_ram(values):
-            self._merged_copy = _MergedCopy(CPU, Values([values]), made_for=None)
+        """Keeps its RAM for the next merge, unless a node still has it. Fresh pages are slow to fault in."""
+        if self.merged is not None:
+            values = self.merged.detach() if self.is_plain and self.merged.is_cpu else None
+            self.merged = self._ready_value = None
+            self._spare = values if values is not None and is_private_ram(values) else None
 
     def _current_merged_copy(self) -> _MergedCopy | None:
         """An outdated one is kept until its memory is wanted, since the same patch often comes back."""

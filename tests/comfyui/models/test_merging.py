@@ -113,10 +113,10 @@ def watch_a_merged_weight(comfy, settings, strength, look):
     return digest
 
 
-@pytest.fixture
-def wide_wan(comfy):
-    """In the dtype that the CPU computes in, and wide enough for a merge in place."""
-    models.write_wan(comfy.scratch("diffusion_models", "wide.safetensors"), 256, 512, 1, dtype=torch.float32)
+@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["as_held", "cast"])
+def wide_wan(comfy, request):
+    """Wide enough for a merge in place."""
+    models.write_wan(comfy.scratch("diffusion_models", "wide.safetensors"), 256, 512, 1, dtype=request.param)
     models.write_wan_lora(comfy.scratch("loras", "wide.safetensors"), architectures.wan(256, 512, 1))
 
 
@@ -125,14 +125,15 @@ def test_a_new_strength_on_the_cpu_is_merged_in_the_memory_of_the_last(comfy, wi
     def note(weight):
         storages.append(weakref.ref(weight.untyped_storage()))
 
-    strengths, storages, found, held = [1.0, 0.5, 1.0, 0], [], [], []
+    strengths, storages, found, held, is_first = [1.0, 0.5, 1.0, 0], [], [], [], []
     expected = [watch_a_merged_weight(comfy, STOCK, strength, id) for strength in strengths]
     for strength in strengths:
         found.append(watch_a_merged_weight(comfy, None, strength, note))
         held.append(held_bytes()["cpu"])
+        is_first.append(storages[0]() is storages[-1]() is not None)
     assert found == expected and len(set(found)) == 3
-    assert storages[0]() is not None and storages[0]() is storages[-1]()
-    assert len(set(held)) == 1
+    assert is_first == [True, True, True, False]
+    assert held[0] == held[1] == held[2] >= held[3]
 
 
 @pytest.mark.cpu_only
