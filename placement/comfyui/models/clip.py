@@ -8,6 +8,7 @@ from typing import Any
 import comfy.sd
 import torch
 
+from ...runtime.python_stack import with_stack_room
 from ..build.recipes import Built, Recipe
 from ..build.shared_tokenizers import SharedTokenizer
 from ..build.twins import Twin
@@ -55,6 +56,7 @@ class StagedCLIP(comfy.sd.CLIP):
     def encode_from_tokens_scheduled(self, tokens: Any, *args: Any, **kwargs: Any) -> Any:
         return self._encode(super().encode_from_tokens_scheduled, tokens, *args, **kwargs)
 
+    @with_stack_room
     def generate(self, tokens: Any, *args: Any, **kwargs: Any) -> Any:
         patcher = self.patcher
         has_several = isinstance(patcher, MultiEncoderPatcher)
@@ -68,6 +70,7 @@ class StagedCLIP(comfy.sd.CLIP):
         stock.__dict__ = self.__dict__
         return stock
 
+    @with_stack_room
     def _encode(self, stock: Callable[..., Any], tokens: Any, /, *args: Any, **kwargs: Any) -> Any:
         with self._encoding(tokens):
             return despite_refusals(self.patcher.residencies, lambda: stock(tokens, *args, **kwargs))

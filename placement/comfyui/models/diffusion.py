@@ -14,6 +14,7 @@ from comfy.patcher_extension import WrappersMP
 
 from ...config import Slicing
 from ...planning.footprints import Estimate, Way
+from ...runtime.python_stack import with_stack_room
 from .. import compat
 from ..build.builders import compute_dtype_of
 from ..build.recipes import Built, Recipe
@@ -57,6 +58,7 @@ class _Announcer:
         self._steps: Steps | None = None
         self._second: SecondCard | None = None
 
+    @with_stack_room
     def sample(self, executor: Any, noise: Any, *args: Any, **kwargs: Any) -> Any:
         guider = executor.class_obj
         if self._residency() not in residencies_of(guider.model_patcher):  # a node copied the wrapper

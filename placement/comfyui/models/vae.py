@@ -16,6 +16,7 @@ import torch
 from ...devices.machine import CPU
 from ...errors import StagehandError
 from ...planning.footprints import Estimate, Way
+from ...runtime.python_stack import with_stack_room
 from .. import compat
 from ..build.recipes import Built, Recipe
 from ..build.twins import Twin
@@ -148,6 +149,7 @@ class StagedVAE(comfy.sd.VAE):
             self.patcher.residency.evict_others(self.device)
             yield current
 
+    @with_stack_room
     def _pass(self, decoding: bool, x: Any, stock: Callable[[Any], Any], is_plain: bool) -> Any:
         """Options for the model make a pass not plain, and it is then left to ComfyUI's code."""
         with self._announced(
