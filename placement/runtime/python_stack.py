@@ -16,9 +16,8 @@ _FRAME_SLOTS = 1 << 14
 
 
 def with_stack_room(function: Callable[P, T]) -> Callable[P, T]:
-    @wraps(function)
     def in_a_large_frame(*args: P.args, **kwargs: P.kwargs) -> T:
         return function(*args, **kwargs)
 
     in_a_large_frame.__code__ = in_a_large_frame.__code__.replace(co_stacksize=_FRAME_SLOTS)
-    return in_a_large_frame
+    return wraps(function)(in_a_large_frame)
