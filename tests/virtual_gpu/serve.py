@@ -8,7 +8,7 @@ import runpy
 import sys
 from pathlib import Path
 
-M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
+M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -31,8 +31,8 @@ def keep_freed_memory() -> None:
     """As CUDA's allocator does. glibc would hand some kernels fresh pages and others not, by chance."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None:
         mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
-        mallopt(M_TOP_PAD, 128 * 2**20)  # more than a thread's heap, or empty ones are unmapped
-        mallopt(M_MMAP_THRESHOLD, 32 * 2**20)  # its largest
+        mallopt(M_MMAP_MAX, 0)
+        mallopt(M_ARENA_MAX, 1)  # a thread's own heap holds no block above 64 MiB
 
 
 def main() -> None:
@@ -45,6 +45,8 @@ def main() -> None:
     if options.dynamic_vram and not has_dynamic_vram:
         sys.exit("This ComfyUI has no dynamic VRAM.")
 
+    if options.timed:
+        keep_freed_memory()  # before torch starts a thread
     sys.path[0] = str(Path(__file__).resolve().parents[1])
     import virtual_gpu
 
@@ -56,7 +58,6 @@ def main() -> None:
         sys.modules["pynvml"] = virtual_gpu.driver.library()
     if options.timed:
         machine.checks_uploads = False
-        keep_freed_memory()
 
     # The last --listen wins.
     sys.argv = [
