@@ -184,8 +184,10 @@ class Editor:
         self.page.get_by_text(entry, exact=True).last.click()
 
     def open_edit_menu(self):
+        edit = self.page.get_by_role("menuitem", name="Edit", exact=True)
+        edit.wait_for(state="hidden")  # the menu may still be closing from the last pick
         self.page.locator(".comfy-menu-button-wrapper, [data-testid=comfy-menu-button]").first.click()
-        self.page.get_by_role("menuitem", name="Edit", exact=True).hover()
+        edit.hover()
         return self.page.get_by_role("menuitem")
 
     def pick_from_edit_menu(self, entry):
