@@ -30,6 +30,7 @@ import streaming
 SHARES = {
     "tests": 7.0,
     "steps": 10.0,
+    "loop": 7.0,
     "slices": 5.0,
     "peaks": 3.5,
     "times": 4.0,
