@@ -166,6 +166,7 @@ def cards(request):
     if isinstance(cards, virtual_gpu.Machine):
         for card, capacity in zip(cards.cards, CARD_BYTES, strict=True):
             card.capacity, card.capability, card.integrated, card.foreign = capacity, (8, 6), False, 0
+            card.pool = None
         cards.refuse_pinning = False
         races, cards.races[:] = list(cards.races), []
         assert races == []

@@ -13,14 +13,6 @@ from .layer_map import LayerDevices
 from .visits import Visit
 
 
-def outsized_merges(layers: Sequence[LayerFootprint]) -> frozenset[str]:
-    """The layers whose patches take more to merge than those of any repeated one. They are merged first,
-    before the card has filled, so that resident layers need not leave room for them all through the stage."""
-    sizes = Counter(layer.merge_bytes for layer in layers)
-    typical = max((size for size, count in sizes.items() if count > 1), default=0)
-    return frozenset(layer.name for layer in layers if layer.merge_bytes > typical and layer.waits_merged)
-
-
 def peak_of(
     layers: Sequence[LayerFootprint],
     device_map: LayerDevices,

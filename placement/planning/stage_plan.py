@@ -15,7 +15,8 @@ from .budget import Bound, Budget, allowance
 from .cost import Rates, Traffic
 from .footprints import LayerFootprint, TierDevices, WorkingMemory
 from .layer_map import LayerDevices, map_layers, offload_copy, spread
-from .peak import outsized_merges, peak_of
+from .merges import further_merges, outsized_merges, room_for_merges
+from .peak import peak_of
 from .streaming import Streaming, fastest, held_arena_bytes, least_arena_bytes, traffic_of
 from .visits import MAX_OPEN_VISITS, Visit, operations_of, visits_of
 
@@ -53,7 +54,7 @@ class StagePlan:
     cast_buffer_bytes: int
     open_visits: int  # how many layers may keep their values between calls
     merged_first: frozenset[str]  # layers whose patches are merged before the compute device is filled
-    first_merges_bytes: int  # what that takes there
+    loaded_last: frozenset[str]  # resident layers in whose room that is done
     streamed_bytes: int  # come to the compute device on every pass
     disk_bytes: int  # the part of those that comes from the file
     prepared_bytes: int  # are cast, unpacked or merged on every pass
@@ -95,6 +96,7 @@ def plan_stage(
 ) -> StagePlan:
     """The first way that fits, else the one that comes closest. With `unified`, RAM is the card's."""
     ram = compute if unified else CPU
+    outsized = frozenset() if compute == CPU else outsized_merges(layers)
 
     def excess_bytes(plan: StagePlan) -> int:
         # RAM that only holds the result is the same in every way.
@@ -109,12 +111,12 @@ def plan_stage(
         """Speed has no say in the way, so only the chosen one is worth the search."""
         if compute.type != "cuda" or plan.refusal or not plan.arena_bytes:
             return plan
-        attempt = _Attempt(layers, compute, ram, budgets, plan.working)
+        attempt = _Attempt(layers, compute, ram, budgets, plan.working, outsized).merging_more_first()
         return attempt.plan(attempt.fastest_streaming(rates))
 
     attempts: list[_Attempt] = []
     for working in ways:
-        attempts.append(_Attempt(layers, compute, ram, budgets, working))
+        attempts.append(_Attempt(layers, compute, ram, budgets, working, outsized))
         if attempts[1:] and working.peak.tensor_bytes > budgets[compute].fit_bytes:
             continue
         plan = attempts[-1].least_plan
@@ -136,6 +138,7 @@ class _Attempt:
     ram: torch.device
     budgets: Mapping[torch.device, Budget]
     working: WorkingMemory
+    merged_first: frozenset[str]
 
     @cached_property
     def least_plan(self) -> StagePlan:
@@ -154,7 +157,8 @@ class _Attempt:
             arena = max(0, min(arena, left - self._busy(device_map, 0)[lender]))
 
         working, padding = self._beside_weights(device_map, arena)
-        working[compute] = max(working[compute], self._first_merges_bytes - weights[compute])
+        loaded_last, missing_bytes = self._room_for_merges(device_map, working[compute])
+        working[compute] += missing_bytes
         busy = working + padding
         needed = weights + busy
         copy_devices = []
@@ -180,8 +184,8 @@ class _Attempt:
             traffic_of(layers, self.working, self._visits, device_map, compute, arena),
             self._cast_buffer_bytes,
             MAX_OPEN_VISITS if self._keeps_values(device_map, arena) else 1,
-            self._merged_first,
-            self._first_merges_bytes,
+            self.merged_first,
+            loaded_last,
             sum(layer.held_bytes for layer in streamed),
             on_disk,
             self._prepared_bytes(device_map),
@@ -194,17 +198,36 @@ class _Attempt:
         if not operations_of(self.working.calls):
             return least
 
-        def needed(streaming: Streaming) -> tuple[LayerDevices, Counter[torch.device]]:
-            device_map, arena = self._map_layers(streaming)
-            return device_map, self._weights(device_map) + self._busy(device_map, arena)
-
         def device_map_for(streaming: Streaming) -> LayerDevices | None:
-            device_map, sizes = needed(streaming)
-            fits = (size <= max(self.budgets[at].allowed_bytes, at_least[at]) for at, size in sizes.items())
-            return device_map if all(fits) else None
+            device_map, sizes = self._needed(streaming)
+            return device_map if self._are_within(sizes, at_least) else None
 
-        _, at_least = needed(least)
+        _, at_least = self._needed(least)
         return fastest(self.layers, self.working, self._visits, self.compute, least, device_map_for, rates)
+
+    def merging_more_first(self) -> "_Attempt":
+        """Adds the next largest merges to the first, while that leaves more room for resident layers."""
+        best, least = self, self._least_streaming
+        in_ram: LayerDevices = [self.ram] * len(self.layers)
+        for names in further_merges(self.layers, self.merged_first):
+            other = replace(best, merged_first=best.merged_first | names)
+            old, new = (each._busy(in_ram, least.arena_bytes)[self.compute] for each in (best, other))
+            if new >= old or not self._are_within(other._needed(least)[1], best._needed(least)[1]):
+                break
+            best = other
+        return best
+
+    def _needed(self, streaming: Streaming) -> tuple[LayerDevices, Counter[torch.device]]:
+        device_map, arena = self._map_layers(streaming)
+        working, padding = self._beside_weights(device_map, arena)
+        working[self.compute] += self._room_for_merges(device_map, working[self.compute])[1]
+        return device_map, self._weights(device_map) + working + padding
+
+    def _are_within(self, sizes: Counter[torch.device], at_least: Counter[torch.device]) -> bool:
+        return all(size <= max(self.budgets[at].allowed_bytes, at_least[at]) for at, size in sizes.items())
+
+    def _room_for_merges(self, device_map: LayerDevices, working_bytes: int) -> tuple[frozenset[str], int]:
+        return room_for_merges(self.layers, device_map, self.compute, self.merged_first, working_bytes)
 
     @cached_property
     def _least_streaming(self) -> Streaming:
@@ -214,16 +237,6 @@ class _Attempt:
     @cached_property
     def _held_arena_bytes(self) -> int:
         return held_arena_bytes(self.layers, self._visits)
-
-    @cached_property
-    def _merged_first(self) -> frozenset[str]:
-        return frozenset() if self.compute == CPU else outsized_merges(self.layers)
-
-    @cached_property
-    def _first_merges_bytes(self) -> int:
-        first = [layer for layer in self.layers if layer.name in self._merged_first]
-        largest_merge = max((layer.merge_bytes for layer in first), default=0)
-        return sum(layer.held_bytes for layer in first) + largest_merge
 
     @cached_property
     def _visits(self) -> list[Visit]:
@@ -309,7 +322,7 @@ class _Attempt:
         lent, spare = arena if self._arena_device == compute else 0, allowance(compute)
         visits = self._visits if self._keeps_values(device_map, arena) else ()
         buffers = lent, self._cast_buffer_bytes
-        peak = peak_of(self.layers, device_map, compute, working, visits, self._merged_first, *buffers)
+        peak = peak_of(self.layers, device_map, compute, working, visits, self.merged_first, *buffers)
         padded = int(peak.padded_bytes * (1 + spare.share)) + spare.fixed_bytes
         padded += min(spare.gap_bytes, working.peak.tensor_bytes)
         sizes, padding = Counter({compute: peak.tensor_bytes}), Counter({compute: padded - peak.tensor_bytes})

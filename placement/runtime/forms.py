@@ -38,6 +38,10 @@ def form_of(like: Any, is_parameter: bool, requires_grad: bool) -> Form:
     return quantised
 
 
+def form_like(merged: torch.Tensor) -> Form:
+    return form_of(merged, isinstance(merged, torch.nn.Parameter), requires_grad=False)
+
+
 def _plain(is_parameter: bool, requires_grad: bool, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     if not is_parameter:
         return tensors[0]

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import ExitStack
-from itertools import groupby, zip_longest
+from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
@@ -32,9 +32,12 @@ class Move(NamedTuple):
     wanted: Set[torch.device]
 
     @property
-    def turn(self) -> tuple[bool, bool]:
-        """Sorts layers that leave a device first, to make room for those that arrive."""
-        return not self.now - self.wanted, bool(self.wanted - self.now)
+    def left(self) -> Set[torch.device]:
+        return self.now - self.wanted
+
+    @property
+    def arrives(self) -> bool:
+        return bool(self.wanted - self.now)
 
 
 class Mover:
@@ -56,8 +59,8 @@ class Mover:
 
         # The links close first, because the steps hold the tensors that copies may still be going to.
         with self._closing:
-            for _, group in groupby(sorted(moves, key=lambda move: move.turn), lambda move: move.turn):
-                for batch in _batches(group):
+            for arrives in (False, True):  # which needs the room that the others make
+                for batch in _batches(move for move in moves if move.arrives == arrives):
                     advance(self._steps(batch))
                     while len(under_way) > 1 and sum(size for _, size in under_way) > _MAX_BYTES_UNDER_WAY:
                         advance(under_way.popleft()[0])
@@ -74,7 +77,7 @@ class Mover:
             if slots and not self._is_cancelled():
                 yield from self._bring(slots, device)
         for move in moves:
-            for device in move.now - move.wanted:
+            for device in move.left:
                 move.layer.drop(device)
 
     def _bring(self, slots: list[Slot], device: torch.device) -> Iterator[int]:

@@ -15,6 +15,7 @@ from collections.abc import (
     Set,
 )
 from contextlib import AbstractContextManager
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -30,6 +31,7 @@ from ..planning.layer_map import offload_devices, spread
 from ..planning.stage_plan import StagePlan
 from ..weights.file import WeightFile
 from .binder import Binder
+from .compaction import compact
 from .host_memory import is_pinned, unless_refused
 from .inventory import Inventory
 from .layer import FileTiers, Layer
@@ -196,9 +198,9 @@ class Residency:
         pairs = zip(self.layers, plan.copy_devices, strict=True)
         copy_devices = [frozenset() if layer.name in unread else wanted for layer, wanted in pairs]
         with unless_refused() as refused:
-            self._merge_outsized(plan)
+            self._merge_first(plan, copy_devices)
             self._move(copy_devices)
-            self._prepare_streamed()
+            self._prepare_streamed(self.copy_devices())
         if refused:
             self.fall_back_to_files()
             self._move(copy_devices)
@@ -264,7 +266,7 @@ class Residency:
         if not self.running:
             self.offload(avoid={device})
         self._shed(device, size_bytes - (before - self.bytes_on(device)))
-        self.ledger.backend.return_memory()
+        self._return_memory({device})
         return before - self.bytes_on(device)
 
     def leave(self, devices: Set[torch.device]) -> None:
@@ -328,28 +330,43 @@ class Residency:
             return
         if self.ledger.is_ram_refused:
             moves = [move._replace(wanted=move.wanted - ({CPU} - move.now)) for move in moves]
-        backend = self.ledger.backend
-        try:
-            Mover(self.device, self._pinner(), lambda: not fill or backend.cancelled()).move(moves)
-        finally:
-            if any(move.now - move.wanted for move in moves):
-                backend.return_memory()
+        mover = partial(
+            Mover, self.device, self._pinner(), lambda: not fill or self.ledger.backend.cancelled()
+        )
+        # Layers that leave a device go first, to make room for those that arrive.
+        if leaving := [move for move in moves if move.left]:
+            try:
+                mover().move(leaving)
+            finally:
+                self._return_memory(set().union(*(move.left for move in leaving)))
+        mover().move([move for move in moves if not move.left])
+        if any(slot.patch for move in moves if self.device in move.wanted for slot in move.layer.all_slots):
+            self._compact(self.device)  # layers may have come to lie among the merges' temporaries
 
-    def _merge_outsized(self, plan: StagePlan) -> None:
-        first = {
-            layer: wanted
-            for layer, wanted in zip(self.layers, plan.copy_devices, strict=True)
-            if layer.name in plan.merged_first and wanted and not layer.is_merged
-        }
-        if first:
-            planned = plan.needed_bytes[self.device] - plan.allowance_bytes[self.device]
-            self._shed(self.device, self.bytes_on(self.device) + plan.first_merges_bytes - planned)
-            self._make([Move(layer, layer.devices(), wanted) for layer, wanted in first.items()])
-            self._merge_into_copies(layer for layer, wanted in first.items() if self.device not in wanted)
+    def _return_memory(self, devices: Iterable[torch.device]) -> None:
+        """After layers have left those devices."""
+        self.ledger.backend.return_memory()
+        for device in devices:
+            self._compact(device)
 
-    def _prepare_streamed(self) -> None:
+    def _compact(self, device: torch.device) -> None:
+        compact((slot for layer in self.layers for slot in layer.all_slots), device)
+
+    def _merge_first(self, plan: StagePlan, copy_devices: Sequence[Set[torch.device]]) -> None:
+        """Makes the large merges in the room of a few layers that come to the card afterwards."""
+        pairs = list(zip(self.layers, copy_devices, strict=True))
+        first = (layer for layer, wanted in pairs if wanted and layer.name in plan.merged_first)
+        if plan.loaded_last and not all(layer.is_merged for layer in first):
+            meanwhile = [
+                (wanted | layer.devices()) - {self.device} if layer.name in plan.loaded_last else wanted
+                for layer, wanted in pairs
+            ]
+            self._move(meanwhile)
+            self._prepare_streamed(copy_devices)
+
+    def _prepare_streamed(self, copy_devices: Sequence[Set[torch.device]]) -> None:
         """Spares every step what can be done once for layers that wait away from the compute device."""
-        pairs = list(zip(self.layers, self.copy_devices(), strict=True))
+        pairs = list(zip(self.layers, copy_devices, strict=True))
         streamed = [layer for layer, devices in pairs if self.device not in devices]
         if pinner := self._pinner():
             resting = [model for model in self.ledger.models if model is not self and not model.running]
@@ -359,11 +376,7 @@ class Residency:
                 self._tensors_in_ram(streamed) if pinner.left_bytes(0) < 0 else (),
             )
             pinner.pin_weights(self._tensors_in_ram(streamed), others)
-        if self.device != CPU:
-            self._merge_into_copies(streamed)
-
-    def _merge_into_copies(self, layers: Iterable[Layer]) -> None:
-        for layer in layers:
+        for layer in streamed if self.device != CPU else ():
             if not self.ledger.backend.cancelled():
                 for slot in layer.slots:
                     slot.merge_into_copy()

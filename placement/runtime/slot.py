@@ -17,8 +17,8 @@ from ..weights.file import keeping_files_open
 from ..weights.placeholder import Cell, Placeholder
 from ..weights.source import Held, Source, Unpacked, cast, uncast
 from ..weights.unpacking import unpack
-from .forms import Form, Values, bytes_of, form_of, leaves, sizes_of, written
-from .host_memory import Allocate, allocate, allocate_briefly, empty_like, is_private_ram
+from .forms import Form, Values, bytes_of, form_like, form_of, leaves, sizes_of, written
+from .host_memory import Allocate, allocate, allocate_briefly, empty_like, is_private
 from .transfer import copy_to
 
 _MAX_HEAP_BYTES = 4 * MIB  # larger mappings are mostly huge pages, which are quick to fault in
@@ -186,6 +186,22 @@ class Slot:
             return self._merged_copy.values.tensors
         return self.copies.get(device, ())
 
+    def tensors_on(self, device: torch.device) -> list[torch.Tensor]:
+        """Those of all its copies there."""
+        has_merge = self.merged is not None and device == self.device
+        return [*self.waiting_on(device), *(leaves(self.merged) if has_merge else ())]
+
+    def relocate(self, device: torch.device, copy: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """Puts a copy in the place of each of its tensors there. Whoever has the old one keeps it."""
+        self._ready_value = None
+        if device in self.copies:
+            self.copies[device] = list(map(copy, self.copies[device]))
+        if (waiting := self._merged_copy) and waiting.device == device:
+            tensors, form = waiting.values
+            self._merged_copy = waiting._replace(values=Values(list(map(copy, tensors)), form))
+        if self.merged is not None and device == self.device:
+            self.merged = form_like(self.merged)([copy(each.detach()) for each in leaves(self.merged)])
+
     def supply(self, for_compute: bool = True) -> tuple[list[Source], Form | None]:
         """The nearest values, and their form if the patch is in them. Only compute can use such."""
         if for_compute and (copy := self._current_merged_copy()):
@@ -213,7 +229,7 @@ class Slot:
     def settle(self, device: torch.device, values: Values) -> None:
         """Keeps values that have arrived. On the compute device the patch is merged into them."""
         if device == self.device and self.patch and not self.is_packed:
-            self.merged = self._patched(values, self.ram_for_merge)
+            self.merged = self._merge_of(values)
             self.copies.pop(device, None)
         else:
             self.copies[device] = list(values.tensors)
@@ -365,11 +381,21 @@ class Slot:
     def _nearest(self) -> torch.device:
         return min(self.copies, key=lambda device: (device != self.device, device == CPU))
 
+    def _merge_of(self, values: Values) -> torch.Tensor:
+        """On a card it goes where the values were, or it would leave a gap there."""
+        merged = self._patched(values, self.ram_for_merge)
+        if self.device.type != "cuda" or values.merged_form or not self.can_wait_merged:
+            return merged
+        is_shared = self.device in self.copies and not all(map(is_private, values.tensors))
+        if is_shared or sizes_of(leaves(merged)) != sizes_of(values.tensors):
+            return merged
+        return form_like(merged)(list(map(written, map(bytes_of, values.tensors), leaves(merged))))
+
     def _keep_merged(self, merged: torch.Tensor, device: torch.device, buffers: list[torch.Tensor]) -> None:
         assert self.patch is not None
         tensors = [written(*pair) for pair in zip(buffers, leaves(merged), strict=True)]
-        form = form_of(merged, isinstance(merged, torch.nn.Parameter), requires_grad=False)
-        self._merged_copy = _MergedCopy(device, Values(tensors, form), (self.patch.token, self.device))
+        values = Values(tensors, form_like(merged))
+        self._merged_copy = _MergedCopy(device, values, (self.patch.token, self.device))
         self._changed()
 
     def _retire_merged(self) -> None:
@@ -377,7 +403,7 @@ class Slot:
         if self.merged is not None:
             values = self.merged.detach() if self.is_plain and self.merged.is_cpu else None
             self.merged = self._ready_value = None
-            self._spare = values if values is not None and is_private_ram(values) else None
+            self._spare = values if values is not None and is_private(values) else None
 
     def _current_merged_copy(self) -> _MergedCopy | None:
         """An outdated one is kept until its memory is wanted, since the same patch often comes back."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-_MAX_UNREAD = 2048  # more layers than a card has queued, so that reading the oldest waits for nothing
+_MAX_UNREAD = 256  # so many layers stay queued on the card while the oldest is read
 
 
 class Stopwatch:

@@ -54,6 +54,29 @@ def test_ten_times_the_layers_need_the_same_buffers():
     assert few.arena_bytes == many.arena_bytes > 0
 
 
+def patched(sizes_mib):
+    tiers = TierDevices(*[Keyword.AUTO] * 3)
+    return [
+        LayerFootprint(str(index), "model", tiers, size, size, merge_bytes=6 * size, waits_merged=True)
+        for index, size in enumerate(each * MIB for each in sizes_mib)
+    ]
+
+
+def test_large_merges_borrow_the_room_of_layers_that_come_last():
+    layers = patched([20, 20, 20, 20, 100] * 10)
+    plan = on_card(layers, 1400 * MIB)
+    plain = on_card([replace(layer, merge_bytes=0, waits_merged=False) for layer in layers], 1400 * MIB)
+    assert plan.weight_bytes == plain.weight_bytes and plan.streamed_bytes
+    assert plan.merged_first == {layer.name for layer in layers[4::5]}
+    assert not plan.loaded_last & plan.merged_first
+    assert 0 <= plan.working_bytes[CARD] + 20 * MIB * len(plan.loaded_last) - 700 * MIB < 20 * MIB
+
+
+def test_with_no_smaller_layer_to_come_last_a_merge_keeps_room_of_its_own():
+    plan = on_card(patched([100] * 14), 1400 * MIB)
+    assert plan.working_bytes[CARD] >= 700 * MIB and plan.needed_bytes[CARD] <= 1400 * MIB
+
+
 def test_an_estimate_warns_and_only_a_lower_bound_refuses():
     layers, estimate = blocks(10, TierDevices(CARD, CARD, CARD)), WorkingMemory(peak=Peak(2 * GIB, 2 * GIB))
     warned = on_card(layers, GIB, estimate)

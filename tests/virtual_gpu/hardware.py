@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 
 from .ordering import Timeline
+from .pool import Pool
 
 MAX_RACES = 200
 
@@ -25,6 +26,7 @@ class Card:
         self.used = 0
         self.foreign = 0  # other programs'. No allocation fails for it, as where the driver swaps.
         self.peak = 0
+        self.pool: Pool | None = None  # with one, its statistics show the gaps among tensors
         self.bytes_received = 0
         # The part of `used` that dynamic VRAM holds, which torch's statistics leave out.
         self.used_outside_torch = 0
@@ -36,6 +38,10 @@ class Card:
     @property
     def free(self) -> int:
         return max(0, self.capacity - self.used)
+
+    @property
+    def stranded(self) -> int:
+        return self.pool.stranded_bytes if self.pool else 0
 
     def reset_peak(self) -> None:
         self.peak = self.used

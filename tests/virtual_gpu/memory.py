@@ -25,11 +25,13 @@ class Allocation:
         # Torch's allocator recycles memory in the order of the stream that asked for it.
         self.owner: Timeline | None = None
         self.nbytes = 0
+        self.pool = card.pool
         with lock:
             _LIVING.add(self)
             card.require(host.nbytes())
             self.nbytes = host.nbytes()
             card.used += self.nbytes
+            self.address = self.pool and self.pool.take(self.nbytes)
             card.peak = max(card.peak, card.used)
             if outside_torch:
                 card.used_outside_torch += self.nbytes
@@ -42,6 +44,8 @@ class Allocation:
         with lock:
             nbytes, self.nbytes = self.nbytes, 0
             self.card.used -= nbytes
+            if self.pool:
+                self.pool.give_back(self.address, nbytes)
             if self.owner is None:
                 self.card.used_outside_torch -= nbytes
                 return

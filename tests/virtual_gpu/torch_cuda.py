@@ -54,7 +54,13 @@ def memory_stats(device: DeviceLike = None) -> dict[str, int]:
     for kind in ("allocated", "active", "reserved", "requested"):
         stats[f"{kind}_bytes.all.current"] = card.used - card.used_outside_torch
         stats[f"{kind}_bytes.all.peak"] = card.peak
+    stats["reserved_bytes.all.current"] += card.stranded
     return stats
+
+
+def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
+    card = card_of(device)
+    return max(0, card.free - card.stranded), card.capacity
 
 
 def manual_seed_all(seed: int) -> None:
@@ -91,7 +97,7 @@ def replace() -> None:
         "is_bf16_supported": lambda including_emulation=True: True,
         "is_current_stream_capturing": lambda: False,
         "get_allocator_backend": lambda: "native",
-        "mem_get_info": lambda device=None: (card_of(device).free, card_of(device).capacity),
+        "mem_get_info": mem_get_info,
         "memory_stats": memory_stats,
         "memory_summary": lambda device=None, abbreviated=False: f"{card_of(device).used} bytes in use",
         "reset_peak_memory_stats": lambda device=None: card_of(device).reset_peak(),

@@ -250,3 +250,26 @@ def test_an_outsized_merge_takes_no_room_from_resident_layers_and_keeps_to_the_l
     sampling = stage(report(comfy), "sample")
     assert held_bytes()["cuda:0"] == without
     assert sampling["measured_mb"][card.uuid] <= 256 - 64  # with the allowance untouched
+
+
+def test_nor_do_the_merges_of_repeated_layers(comfy, card, merges):
+    """Each of the largest takes 224 MiB, of which the arena's room covers 80."""
+    models.write_wan(comfy.scratch("diffusion_models", "wide.safetensors"), 2048, 8192, 3)
+    models.write_wan_lora(comfy.scratch("loras", "wide.safetensors"), architectures.wan(2048, 8192, 3))
+
+    def build(settings, strength, seed=1):
+        job = Job("wan", settings, "wide.safetensors", {"vram_gb": 0.5})
+        if strength:
+            job.patched("LoraLoaderModelOnly", lora_name="wide.safetensors", strength_model=strength)
+        return job.latent(seed=seed, steps=1)
+
+    expected = {strength: comfy.reference(*build(STOCK, strength)) for strength in (1.0, 0.5)}
+    comfy.run(*build(None, 0))
+    without = held_bytes()
+    for strength in expected:
+        assert comfy.digest(*build(None, strength)) == expected[strength]
+        assert held_bytes()["cuda:0"] == without["cuda:0"] and without["cpu"]
+        assert stage(report(comfy), "sample")["measured_mb"][card.uuid] <= 512 - 64
+    read, merges[:] = bytes_read(), []
+    comfy.run(*build(None, 0.5, seed=2))
+    assert (bytes_read(), merges) == (read, [])
