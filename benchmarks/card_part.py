@@ -16,7 +16,7 @@ from testbed.server import ServerError
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = ("tests", "steps", "loop", "slices", "peaks", "times", "rates")
+    parts = ("tests", "steps", "full", "loop", "slices", "peaks", "times", "rates")
     parser.add_argument("part", choices=("machine", "virtual-machine", *parts))
     parser.add_argument("--vram-gb", type=float)
     parser.add_argument("--depth", type=float)

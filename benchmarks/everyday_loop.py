@@ -31,16 +31,15 @@ def main() -> int:
     environment.enter()
     comfyui.import_comfyui(comfyui.locate(), ["--cpu"])
     from testbed import everyday
-    from testbed.server import ServerError, on_virtual_cards
+    from testbed.server import ServerError
 
     benchmarking.print_machine(())
     targets: dict[str, bool] = {}
     with benchmarking.models_folder(options.models) as folder:
         loop = everyday.prepare(folder, options.full_size, options.size, options.steps, options.rounds)
         for device in options.device or ["cpu", "virtual"]:
-            launcher = on_virtual_cards("--timed") if device == "virtual" else None
             try:
-                found = everyday.race(folder, loop, ["--cpu"] * (device == "cpu"), launcher)
+                found = everyday.race(folder, loop, device)
             except ServerError as error:
                 sys.exit(f"error: {error}")
             print(f"\nOn {DEVICES[device]}, medians, and the range of the ratio:")

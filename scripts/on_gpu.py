@@ -29,11 +29,12 @@ import streaming
 # In order, with their shares of the time.
 SHARES = {
     "tests": 7.0,
-    "steps": 10.0,
-    "loop": 7.0,
+    "steps": 20.0,
+    "full": 8.0,
+    "loop": 12.0,
     "slices": 5.0,
-    "peaks": 3.5,
-    "times": 4.0,
+    "peaks": 5.0,
+    "times": 6.0,
     "rates": 1.0,
     "streaming": 10.0,
 }

@@ -23,14 +23,14 @@ def main() -> int:
     environment.enter()
     comfyui.import_comfyui(comfyui.locate(), ["--cpu"])
     from testbed import models, soaking
-    from testbed.server import ComfyServer, ServerError, on_virtual_cards
+    from testbed.server import ComfyServer, ServerError, fully_loading_flags, on_virtual_cards
 
     models.write_small_models(folder := comfyui.CACHE / "test-models")
     launcher = on_virtual_cards("--nvml") if options.device == "virtual" else None
+    # Stock's pictures are those of fully loaded models.
+    flags = {"cpu": ["--cpu"], "virtual": [], "cuda": fully_loading_flags()}[options.device]
     try:
-        with ComfyServer(
-            comfyui.CACHE / "soak", ["--cpu"] * (options.device == "cpu"), launcher, folder
-        ) as server:
+        with ComfyServer(comfyui.CACHE / "soak", flags, launcher, folder) as server:
             tell = partial(print, flush=True)
             outcome = soaking.soak(server, options.prompts, options.seed, tell=tell, sparser=options.sparser)
     except ServerError as error:

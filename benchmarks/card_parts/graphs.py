@@ -86,6 +86,16 @@ def add_loader(graph: Graph, folder: str, file: str, holding: str | None = None,
     return workflows.add_loader(graph, ((folder, Path(file)),), "auto", holding, 0, **inputs)
 
 
+def add_model(graph: Graph, model: Model, staged: bool, lora: bool) -> Link:
+    if staged:
+        source = add_loader(graph, "diffusion_models", model.file)
+    else:
+        source = graph.add("UNETLoader", unet_name=model.file, weight_dtype="default")
+    if lora:
+        source = graph.add("LoraLoaderModelOnly", model=source, lora_name=model.file, strength_model=0.8)
+    return source[0]
+
+
 def add_sampling(
     graph: Graph, kind: str, source: Link, model: Model, size: Size, steps: int, is_timed: bool = True
 ) -> Node:

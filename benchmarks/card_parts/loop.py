@@ -5,7 +5,6 @@ from tempfile import TemporaryDirectory
 
 from testbed import comfyui, everyday
 from testbed.results import Result
-from testbed.server import on_virtual_cards
 
 # Whether the UNet is whole, the picture's side, the sampler's steps, and the rounds.
 CASES = {"a small SD 1.5": (False, 64, 2, 7), "SD 1.5": (True, 512, 20, 3)}
@@ -14,10 +13,10 @@ REHEARSED = {"a small SD 1.5": (False, 64, 2, 1)}
 
 def run(result: Result, scratch: Path) -> None:
     comfyui.import_comfyui(comfyui.locate(), ["--cpu"])
-    launcher = on_virtual_cards("--timed") if result.virtual_cards else None
+    device = "virtual" if result.virtual_cards else "cuda"
     for title, sizes in (REHEARSED if result.virtual_cards else CASES).items():
         with TemporaryDirectory(dir=scratch) as folder:
-            found = everyday.race(Path(folder), everyday.prepare(Path(folder), *sizes), (), launcher)
+            found = everyday.race(Path(folder), everyday.prepare(Path(folder), *sizes), device)
         for step, times in found.items():
             result.add(f"{title}, {step}: {times}", case=title, step=step, **vars(times))
             if step != everyday.FIRST:

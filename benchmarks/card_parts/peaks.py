@@ -1,4 +1,4 @@
-"""Planned against measured peaks on the card, for VAEs and samplers, with cuDNN on and off."""
+"""Planned against measured peaks of VAEs and samplers: by default, with torch's allocator, without cuDNN."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -49,6 +49,9 @@ def run(result: Result, scratch: Path) -> None:
     with serving(scratch, "cudnn-on", small) as server:
         for case in (*convolving(), *transformers()):
             measure(result, server, *case)
+    with serving(scratch, "torch-allocator", small, ["--disable-cuda-malloc"]) as server:
+        for case in () if small else convolving():
+            measure(result, server, *case)
     with serving(scratch, "cudnn-off", small, env={"TESTBED_NO_CUDNN": "1"}) as server:
         for case in convolving():
             measure(result, server, *case)
@@ -86,7 +89,7 @@ def measure(result: Result, server: ComfyServer, title: str, graph: Graph, outpu
         return
     uuid = next(card["uuid"] for card in server.get("/stagehand/devices")["gpus"] if card["main"])
     planned, measured = found.planned["peak_mb"][uuid], found.reported["measured_mb"][uuid]
-    case = f"{title}, cuDNN {'on' if found.card['cudnn'] else 'off'}"
+    case = f"{title}, cuDNN {'on' if found.card['cudnn'] else 'off'}, {found.card['allocator']}"
     figures = f"{case}: {planned:,.0f} MiB planned, {measured:,.0f} measured ({planned / measured - 1:+.0%})"
     result.add(
         f"{figures}, {found.card['peak_reserved_bytes'] / MIB:,.0f} reserved",

@@ -155,15 +155,10 @@ class Comparison:
                     self.result.judge(f"{case}: {target}", met, timed)
 
     def _time(self, server: ComfyServer, entry: Entry, size: Size, case: str, idle_bytes: int) -> Timing:
-        graph, file = Graph(), self.model.file
-        if entry.staged:
-            source = graphs.add_loader(graph, "diffusion_models", file)
-        else:
-            source = graph.add("UNETLoader", unet_name=file, weight_dtype="default")
-        if entry.lora:
-            source = graph.add("LoraLoaderModelOnly", model=source, lora_name=file, strength_model=0.8)
+        graph = Graph()
+        source = graphs.add_model(graph, self.model, entry.staged, entry.lora)
         kind = f"{'Stagehand' * entry.staged}SamplerCustomAdvanced"
-        sampler = graphs.add_sampling(graph, kind, source[0], self.model, size, self.steps[size])
+        sampler = graphs.add_sampling(graph, kind, source, self.model, size, self.steps[size])
         found = run_graph(server, graph, sampler)
         seconds, peak_bytes = found.card["step_seconds"], found.card["peak_bytes"]
         if found.card["dynamic_vram"] and not entry.staged:  # its weights are not in torch's count
@@ -201,11 +196,16 @@ def verdicts(timings: Timings, cap_bytes: int, bus_bytes_per_s: float) -> list[t
         )
     if RESIDENT in timings:
         found.append((f"{RESIDENT.title} streams nothing", not timings[RESIDENT].streamed_bytes, False))
-    for entry in (STREAMED, STREAMED_LORA, STOCK_CAPPED):
+    for entry in (STREAMED, STREAMED_LORA):
         if entry in timings:
             peak_bytes = timings[entry].peak_bytes
             target = f"{entry.title} peaks at {peak_bytes / MIB:,.0f} MiB, at most {cap_bytes / MIB:,.0f}"
             found.append((target, peak_bytes <= cap_bytes, False))
+    if STOCK in timings and STOCK_CAPPED in timings:
+        # Dynamic VRAM takes a little of the reserve, which only favours stock.
+        peak_bytes = timings[STOCK_CAPPED].peak_bytes
+        target = f"{STOCK_CAPPED.title} peaks at {peak_bytes / MIB:,.0f} MiB, less than with no cap"
+        found.append((target, peak_bytes < timings[STOCK].peak_bytes, False))
 
     def compare(entry: Entry, baseline: str, baseline_s: float, most: float) -> None:
         ratio = timings[entry].step_s / baseline_s

@@ -12,12 +12,13 @@ import psutil
 
 from . import benchmarking, models, workflows
 from .graphs import Graph, Node
-from .server import ComfyServer, ServerError
+from .server import ComfyServer, ServerError, fully_loading_flags, on_virtual_cards
 
 MOST_RATIO, GRACE_SECONDS = 1.05, 0.05
 TARGET = f"at most {MOST_RATIO}x stock's time plus {GRACE_SECONDS} s"
 FIRST = "first picture"
-SIDES = ("stock", "staged")
+STOCK, STAGED = "stock", "staged"
+LOADING_FULLY = "stock without dynamic VRAM"
 
 
 @dataclass(frozen=True)
@@ -38,19 +39,23 @@ Loop = list[tuple[str, Request]]  # with the name of each step
 class Times:
     """Of one kind of step, in each round."""
 
-    stock_s: list[float] = field(default_factory=list)
-    staged_s: list[float] = field(default_factory=list)
+    seconds: dict[str, list[float]] = field(default_factory=dict)  # by side
     same_pictures: bool = True
 
     @property
     def is_on_target(self) -> bool:
-        return median(self.staged_s) <= median(self.stock_s) * MOST_RATIO + GRACE_SECONDS
+        stock_s = min(median(each) for side, each in self.seconds.items() if side != STAGED)
+        return median(self.seconds[STAGED]) <= stock_s * MOST_RATIO + GRACE_SECONDS
 
     def __str__(self) -> str:
-        stock_s, staged_s = median(self.stock_s), median(self.staged_s)
-        ratios = [ours / theirs for theirs, ours in zip(self.stock_s, self.staged_s, strict=True)]
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        return f"stock {stock_s:.3f} s, staged {staged_s:.3f} s, {staged_s / stock_s:.2f}x ({spread})"
+        ours = self.seconds[STAGED]
+        texts = [f"{STAGED} {median(ours):.3f} s"]
+        for side, theirs in sorted(self.seconds.items()):
+            if side != STAGED:
+                ratios = [one / other for one, other in zip(ours, theirs, strict=True)]
+                spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+                texts.append(f"{median(ours) / median(theirs):.2f}x {side}'s {median(theirs):.3f} ({spread})")
+        return ", ".join(texts)
 
 
 def prepare(folder: Path, full_size: bool, size: int, steps: int, rounds: int) -> Loop:
@@ -65,23 +70,27 @@ def prepare(folder: Path, full_size: bool, size: int, steps: int, rounds: int) -
     return list(_loop(Request(first, lora, size, steps), others))
 
 
-def race(
-    folder: Path, loop: Loop, flags: Sequence[str], launcher: Sequence[str | Path] | None
-) -> dict[str, Times]:
+def race(folder: Path, loop: Loop, device: str) -> dict[str, Times]:
+    """`device` is cpu, virtual or cuda."""
+    launcher = on_virtual_cards("--timed") if device == "virtual" else None
+    flags = {side: ["--cpu"] * (device == "cpu") for side in (STOCK, STAGED)}
+    reference = STOCK
+    if device == "cuda" and fully_loading_flags():  # dynamic VRAM rounds a LoRA's merge in another way
+        flags[reference := LOADING_FULLY] = fully_loading_flags()
     found: dict[str, Times] = {}
     with ExitStack() as stack:
         servers = {}
-        for side in SIDES:
+        for side in flags:
             base = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-            servers[side] = stack.enter_context(ComfyServer(base, flags, launcher, folder))
+            servers[side] = stack.enter_context(ComfyServer(base, flags[side], launcher, folder))
+        processes = {side: psutil.Process(server.pid) for side, server in servers.items()}
         for number, (step, request) in enumerate(loop):
-            times, pictures = found.setdefault(step, Times()), set()
-            for side, other in (SIDES, SIDES[::-1])[:: 1 if number % 2 else -1]:
-                with _alone(servers[side], servers[other]):
-                    seconds, picture = _timed(servers[side], request, side == "staged")
-                (times.staged_s if side == "staged" else times.stock_s).append(seconds)
-                pictures.add(picture)
-            times.same_pictures &= len(pictures) == 1
+            times, pictures = found.setdefault(step, Times()), {}
+            for side in list(servers)[:: 1 if number % 2 else -1]:
+                with _alone(processes[side], list(processes.values())):
+                    seconds, pictures[side] = _timed(servers[side], request, side == STAGED)
+                times.seconds.setdefault(side, []).append(seconds)
+            times.same_pictures &= pictures[STAGED] == pictures[reference]
     return found
 
 
@@ -124,21 +133,24 @@ def _loop(first: Request, others: list[str]) -> Iterator[tuple[str, Request]]:
 
 
 @contextmanager
-def _alone(server: ComfyServer, other: ComfyServer) -> Iterator[None]:
+def _alone(own: psutil.Process, servers: Sequence[psutil.Process]) -> Iterator[None]:
     """ComfyUI collects garbage up to ten seconds after a run, which would be timed as part of a later one."""
-    own, paused = psutil.Process(server.pid), psutil.Process(other.pid)
-    _wait_until_idle(paused)
-    paused.suspend()
-    try:
-        _wait_until_idle(own)
+    _wait_until_idle(servers)
+    with ExitStack() as stack:
+        for other in servers:
+            if other is not own:
+                other.suspend()
+                stack.callback(other.resume)
         yield
-    finally:
-        paused.resume()
 
 
-def _wait_until_idle(process: psutil.Process) -> None:
-    while process.cpu_percent(0.1):
-        pass
+def _wait_until_idle(processes: Sequence[psutil.Process]) -> None:
+    def used_s() -> float:
+        return sum(sum(each.cpu_times()[:2]) for each in processes)
+
+    before_s = -1.0
+    while before_s < (before_s := used_s()):
+        time.sleep(0.1)
 
 
 def _timed(server: ComfyServer, request: Request, staged: bool) -> tuple[float, str]:

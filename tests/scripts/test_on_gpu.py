@@ -108,7 +108,8 @@ def test_every_file_says_whether_the_cards_are_virtual_and_then_no_time_is_judge
         ("STREAMED_LORA", {"step_s": 1.56}, ["1.040x the step without"]),
         ("STREAMED_LORA", {"sha256": "plain"}, ["capped, LoRA gives the bits"]),
         ("STOCK_CAPPED", {"step_s": 1.49}, ["1.007x stock's step"]),
-        ("STOCK_CAPPED", {"peak_bytes": 101}, ["stock, capped peaks"]),
+        ("STREAMED", {"peak_bytes": 101}, ["Stagehand, capped peaks"]),
+        ("STOCK_CAPPED", {"peak_bytes": 200}, ["stock, capped peaks"]),
         ("RESIDENT", {"streamed_bytes": 1}, ["streams nothing"]),
     ],
 )

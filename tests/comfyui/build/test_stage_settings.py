@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import comfy.model_management as management
 import pytest
 import safetensors.torch
 import torch
@@ -31,7 +32,10 @@ def draw(rng, devices):
 
 
 def impossible(settings):
-    return settings["computation_device"] == "disk" or settings["computation_dtype"].startswith("float8")
+    device, dtype = settings["computation_device"], settings["computation_dtype"]
+    if dtype == "float8_e4m3fn" and device not in ("disk", "cpu"):  # which newer real cards can do
+        return management.cpu_mode() or not management.supports_fp8_compute()
+    return device == "disk" or dtype.startswith("float8")
 
 
 def rearranged(rng, settings, devices):

@@ -12,6 +12,7 @@ from comfyui_stagehand.placement.planning.wording import picture_text
 from harness import Refused, call
 from jobs import DISK, RESIDENT, STOCK, add_auxiliary, bytes_read, held_bytes
 from plans import described, plan, report, stage
+from real_machine import RealMachine
 from testbed import auxiliary_models, models
 from testbed.graphs import Graph
 from testbed.random_weights import write_safetensors, write_sparse
@@ -106,16 +107,22 @@ MARKS = {"background": pytest.mark.cpu_only, "vision": pytest.mark.mainly("gpu")
 
 
 @pytest.mark.parametrize("case", [pytest.param(each, marks=MARKS.get(each, ())) for each in CASES])
-def test_each_kind_gives_stocks_bits_resident_and_from_disk(comfy, case):
+def test_each_kind_gives_stocks_bits_resident_and_from_disk(comfy, cards, case):
     loader, shapes, use, kind = CASES[case]
     if AUXILIARY_KINDS[loader].stock_loader.node not in nodes.NODE_CLASS_MAPPINGS:
         pytest.skip(f"this ComfyUI has no {AUXILIARY_KINDS[loader].noun}")
     size_bytes = write(comfy, loader, shapes()).stat().st_size
     expected = comfy.digest(*job(loader, STOCK, use))
-    assert comfy.digest(*job(loader, RESIDENT, use)) == expected
+    # Stock leaves a style model on the CPU, whose bits are not a real card's.
+    resident, disk = (
+        (vram("cpu cpu cpu cpu"), vram("disk disk disk cpu"))
+        if isinstance(cards, RealMachine) and case == "style"
+        else (RESIDENT, DISK)
+    )
+    assert comfy.digest(*job(loader, resident, use)) == expected
     assert sum(held_bytes(FILE).values()) > size_bytes / 3
     assert stage(report(comfy), kind)["estimate"] == "traced"
-    assert comfy.digest(*job(loader, DISK, use)) == expected
+    assert comfy.digest(*job(loader, disk, use)) == expected
     assert sum(held_bytes(FILE).values()) < size_bytes / 10 or case in ("compact", "span")
     if case == "compact":
         write(comfy, loader, shapes(), seed=1)

@@ -94,9 +94,11 @@ def test_planned_peaks_are_near_the_measured_ones(pytestconfig, server, family, 
 
 
 def test_the_driver_gets_a_streamed_models_memory_back(server):
-    server.free({"free_memory": True}, done=lambda: main_card(server)["reclaimable_mb"] < 64)
+    graph, latent = Job("flux", DISK).latent(seed=6)
+    sha256(server, (graph, graph.add("StagehandRelease", value=latent, scope="all")))
+    idle_mb = main_card(server)["reclaimable_mb"]  # cuBLAS's workspaces stay, 33 MiB on an H100
     sha256(server, Job("flux", DISK).picture(seed=7))
-    assert main_card(server)["reclaimable_mb"] < 64
+    assert main_card(server)["reclaimable_mb"] - 64 < idle_mb <= 128
 
 
 @pytest.mark.skipif("config.option.rehearse", reason="virtual cards have no contexts")

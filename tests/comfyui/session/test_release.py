@@ -14,6 +14,7 @@ from comfyui_stagehand.placement.devices import host
 from comfyui_stagehand.placement.units import GIB, MIB
 from harness import Failed, call
 from jobs import DISK, RAM, RESIDENT, STOCK, Job, add_loader, bytes_read, held_bytes, staged_models, vram
+from real_machine import RealMachine
 from testbed import models
 from testbed.graphs import Graph
 
@@ -26,6 +27,10 @@ def resident_bytes(trim=False):
         gc.collect()
         host.trim()
     return psutil.Process().memory_info().rss
+
+
+def beside_the_process(cards):
+    return cards.cards[0].used if isinstance(cards, RealMachine) else 0
 
 
 def medium(settings, **arguments):
@@ -94,13 +99,13 @@ def test_the_text_encoder_is_returned_and_reloads_for_a_new_prompt(comfy, cards)
         )
 
     expected = [comfy.reference(*encode(text, STOCK)) for text in ("a fox", "a hen")]
-    before = resident_bytes(trim=True)
+    before, on_card = resident_bytes(trim=True), cards and cards.cards[0].used  # such as cuBLAS's workspace
     found = [comfy.digest(*encode(text, vram("disk cpu cuda cuda"))) for text in ("a fox", "a hen")]
     assert found == expected and found[0] != found[1]
     assert bytes_read() > 2 * 230 * MIB
     assert held_bytes() == {}
     assert resident_bytes() - before < 80 * MIB  # the tokenizer stays; the weights are 235 MiB
-    assert not cards or cards.cards[0].used < MIB
+    assert not cards or cards.cards[0].used < on_card + MIB
 
 
 @pytest.mark.mainly("cpu")
@@ -241,11 +246,11 @@ def test_release_empties_upstream_models_and_they_refill(comfy, cards, medium_by
     other.graph, other.model = job.graph, bystander[0]
     expected = comfy.digest(job.graph, latent)
     comfy.run(job.graph, latent, other.sample())
-    before = resident_bytes(trim=True)
+    before = resident_bytes(trim=True) + beside_the_process(cards)
 
     assert comfy.digest(job.graph, job.graph.add("StagehandRelease", value=latent)) == expected
     assert held_bytes(models.WAN_MEDIUM) == {} != held_bytes(models.WAN_B)
-    assert before - resident_bytes() > 0.9 * medium_bytes
+    assert before - resident_bytes() - beside_the_process(cards) > 0.9 * medium_bytes
     assert comfy.digest(*job.each_step(int).latent()) == expected
 
 
