@@ -15,7 +15,7 @@ from testbed.server import ComfyServer, ServerError
 
 from . import graphs
 from .graphs import Model, Size
-from .serving import run_graph, serving, unload_models
+from .serving import run_graph, serving, unload_models, warm_up
 
 FREE_BYTES = 7 * GIB  # about what an 8 GB card has left beside a desktop and the server's context
 
@@ -31,6 +31,7 @@ def run(result: Result, scratch: Path) -> None:
     with serving(scratch, "full", small) as server:
         if not small:
             server.post("/testbed/fill", {"free_bytes": FREE_BYTES})
+        warm_up(server, model, picture)
         # Each takes over from the last: merges on a full card, layers that leave for a larger pass, and more
         # that leave for the VAE.
         for staged in (True, False):

@@ -10,6 +10,8 @@ from typing import Any
 from testbed.graphs import Graph, Node
 from testbed.server import PROBE, ComfyServer, ServerError, on_virtual_cards
 
+from .graphs import Model, Size, add_model, add_sampling
+
 _numbers = itertools.count()
 
 
@@ -46,11 +48,18 @@ def unload_models(server: ComfyServer) -> None:
     server.run(graph.prompt)
 
 
+def warm_up(server: ComfyServer, model: Model, size: Size) -> None:
+    """Kernels and workspaces come to the card in the first run, which so has more room than later ones."""
+    graph = Graph()
+    source = add_model(graph, model, staged=True, lora=False)
+    run_graph(server, graph, add_sampling(graph, "StagehandSamplerCustomAdvanced", source, model, size, 1))
+
+
 def run_graph(server: ComfyServer, graph: Graph, output: Node) -> Outcome:
     digest = graph.add("TestbedDigest", value=output)
     planned: dict[str, Any] = {}
     if any(node["class_type"] == "StagehandLoader" for node in graph.prompt.values()):
-        plan = server.post("/stagehand/analyze", {"prompt": graph.prompt})["placement_plan"]
+        plan = server.post("/stagehand/analyze", {"prompt": graph.prompt, "advice": False})["placement_plan"]
         if plan["blockers"]:
             raise ServerError(f"The planner refused it: {plan['blockers'][0]['message']}")
         planned = plan["stages"][-1]

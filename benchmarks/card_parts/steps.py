@@ -23,7 +23,7 @@ from testbed.server import ComfyServer, ServerError, fully_loading_flags
 
 from . import graphs, rates
 from .graphs import Model, Size
-from .serving import read_card, run_graph, serving, unload_models
+from .serving import read_card, run_graph, serving, unload_models, warm_up
 
 MOST_OVER_LIMIT, MOST_WITH_LORA = 1.05, 1.03
 OWN_SPEED = "at this card's own speed"
@@ -133,6 +133,7 @@ class Comparison:
             self._take_turns(server, (STOCK, STOCK_LORA, RESIDENT), timings)
         flags = ["--reserve-vram", f"{(free_bytes - self.cap_bytes) / GIB:.4f}"]
         with serving(self.scratch, f"{name}-capped", virtual, flags) as server:
+            warm_up(server, self.model, next(iter(self.steps)))
             self._take_turns(server, (STREAMED, STREAMED_LORA, STOCK_CAPPED, STOCK_CAPPED_LORA), timings)
 
     def _take_turns(

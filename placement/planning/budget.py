@@ -27,9 +27,10 @@ class Allowance:
     code_bytes: int  # what each kind of stage adds to that for good
 
 
-# The CPU's are fitted to benchmarks/plan_accuracy.py. The GPUs' are cautious guesses.
+# The CPU's are fitted to benchmarks/plan_accuracy.py. The GPUs' share is to an H100, where CUDA's
+# pool held 10 to 40% more than a pass's tensors.
 _CPU_ALLOWANCE = Allowance(56 * MIB, 0.08, 72 * MIB, 20 * MIB, 52 * MIB)
-_GPU_ALLOWANCE = Allowance(64 * MIB, 0.10, 0, 768 * MIB, 52 * MIB)
+_GPU_ALLOWANCE = Allowance(64 * MIB, 0.30, 0, 768 * MIB, 52 * MIB)
 
 
 def allowance(device: torch.device) -> Allowance:

@@ -10,8 +10,8 @@ import torch
 aten = torch.ops.aten
 
 _ONEDNN_FROM = 20480  # values in the input's first four dimensions
-# The allocator keeps one convolution's workspace while it takes a larger one for the next.
-_GPU_WORKSPACES = 2
+# Torch's own allocator keeps a smaller convolution's workspace beside the one in use.
+_GPU_WORKSPACES = 1.25
 # By product, the position of its left operand.
 _PRODUCTS = {aten.mm: 0, aten.bmm: 0, aten._scaled_mm: 0, aten._int_mm: 0, aten.addmm: 1, aten.baddbmm: 1}
 
@@ -43,7 +43,7 @@ def convolution_workspace(
     weights, has_window = math.prod(weight_shape), math.prod(weight_shape[2:]) > 1
     windows = results // weight_shape[0] * math.prod(weight_shape[1:])
     if kernels is Kernels.GPU:  # cuDNN holds reordered copies of the input and the result together
-        return _GPU_WORKSPACES * (inputs + results) + weights
+        return int(_GPU_WORKSPACES * (inputs + results)) + weights
     if kernels is Kernels.GPU_WITHOUT_CUDNN:  # the windows of one item at a time
         return windows // batch
     # oneDNN drops its copy of the input before it makes the result's.

@@ -33,7 +33,7 @@ def rungs(server: ComfyServer, limited: Limited, device_id: str) -> Iterator[Run
     def planned(limit_gb: float) -> tuple[Rung | None, dict[str, Any]]:
         graph, sampler = limited(limit_gb)
         graph.add("TestbedDigest", value=sampler)
-        plan = server.post("/stagehand/analyze", {"prompt": graph.prompt})["placement_plan"]
+        plan = server.post("/stagehand/analyze", {"prompt": graph.prompt, "advice": False})["placement_plan"]
         stage = plan["stages"][-1]
         rung = Rung(limit_gb, stage["way"], stage["slice_tokens"], stage["parts_mb"][device_id]["working"])
         fits = plan["valid"] and not any(each["code"] == "tight" for each in plan["warnings"])
