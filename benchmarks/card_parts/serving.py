@@ -48,11 +48,13 @@ def unload_models(server: ComfyServer) -> None:
     server.run(graph.prompt)
 
 
-def warm_up(server: ComfyServer, model: Model, size: Size) -> None:
-    """Kernels and workspaces come to the card in the first run, which so has more room than later ones."""
+def warm_up(server: ComfyServer, model: Model, size: Size, steps: int) -> None:
+    """A first run is unlike the rest: kernels have yet to take their room, and no rate is known."""
     graph = Graph()
     source = add_model(graph, model, staged=True, lora=False)
-    run_graph(server, graph, add_sampling(graph, "StagehandSamplerCustomAdvanced", source, model, size, 1))
+    run_graph(
+        server, graph, add_sampling(graph, "StagehandSamplerCustomAdvanced", source, model, size, steps)
+    )
 
 
 def run_graph(server: ComfyServer, graph: Graph, output: Node) -> Outcome:

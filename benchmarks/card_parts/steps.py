@@ -1,8 +1,7 @@
 """Resident, streamed and LoRA steps beside stock, with default settings.
 
-The cap is ComfyUI's --reserve-vram, which both tools obey, on one server that they use in turn. Each one's
-peak is measured to show that it bound them. Only one server runs at a time: Stagehand leaves room for any
-other program that it sees on the card.
+The cap is ComfyUI's --reserve-vram, which both tools obey. Each one's peak is measured to show that it bound
+them. Only one server runs at a time: Stagehand leaves room for any other program that it sees on the card.
 """
 
 import multiprocessing
@@ -124,17 +123,23 @@ class Comparison:
         virtual, name = self.result.virtual_cards, Path(self.model.file).stem
         timings: dict[Size, dict[Entry, Timing]] = {size: {} for size in self.steps}
         with serving(self.scratch, f"{name}-resident", virtual, fully_loading_flags()) as server:
-            free_bytes = read_card(server)["free_bytes"]
+            idle = read_card(server)
+            free_bytes = idle["free_bytes"]
             if self.model.size_bytes + GIB > free_bytes:
                 sys.exit(
                     f"error: {self.model.title} takes {self.model.size_bytes / GIB:.1f} GiB, and cannot be "
                     f"resident in the {free_bytes / GIB:.1f} that are free. Pass a smaller --depth."
                 )
             self._take_turns(server, (STOCK, STOCK_LORA, RESIDENT), timings)
-        flags = ["--reserve-vram", f"{(free_bytes - self.cap_bytes) / GIB:.4f}"]
-        with serving(self.scratch, f"{name}-capped", virtual, flags) as server:
-            warm_up(server, self.model, next(iter(self.steps)))
-            self._take_turns(server, (STREAMED, STREAMED_LORA, STOCK_CAPPED, STOCK_CAPPED_LORA), timings)
+        reserve_bytes = free_bytes - self.cap_bytes
+        with serving(self.scratch, f"{name}-capped", virtual, reserving(reserve_bytes)) as server:
+            size, steps = next(iter(self.steps.items()))
+            warm_up(server, self.model, size, steps + 1)  # with the same number, the next run would be cached
+            self._take_turns(server, (STREAMED, STREAMED_LORA), timings)
+        if fully_loading_flags() and sys.platform == "linux":
+            reserve_bytes += idle["outside_torch_bytes"]  # there dynamic VRAM takes the context to be free
+        with serving(self.scratch, f"{name}-stock-capped", virtual, reserving(reserve_bytes)) as server:
+            self._take_turns(server, (STOCK_CAPPED, STOCK_CAPPED_LORA), timings)
 
     def _take_turns(
         self, server: ComfyServer, entries: Sequence[Entry], timings: Mapping[Size, dict[Entry, Timing]]
@@ -184,6 +189,10 @@ class Comparison:
         return timing
 
 
+def reserving(size_bytes: int) -> list[str]:
+    return ["--reserve-vram", f"{size_bytes / GIB:.4f}"]
+
+
 def verdicts(timings: Timings, cap_bytes: int, bus_bytes_per_s: float) -> list[tuple[str, bool, bool]]:
     """Each target that `timings` can answer, whether it is met, and whether it is about time."""
     found = []
@@ -197,16 +206,11 @@ def verdicts(timings: Timings, cap_bytes: int, bus_bytes_per_s: float) -> list[t
         )
     if RESIDENT in timings:
         found.append((f"{RESIDENT.title} streams nothing", not timings[RESIDENT].streamed_bytes, False))
-    for entry in (STREAMED, STREAMED_LORA):
+    for entry in (STREAMED, STREAMED_LORA, STOCK_CAPPED):
         if entry in timings:
             peak_bytes = timings[entry].peak_bytes
             target = f"{entry.title} peaks at {peak_bytes / MIB:,.0f} MiB, at most {cap_bytes / MIB:,.0f}"
             found.append((target, peak_bytes <= cap_bytes, False))
-    if STOCK in timings and STOCK_CAPPED in timings:
-        # Dynamic VRAM takes a little of the reserve, which only favours stock.
-        peak_bytes = timings[STOCK_CAPPED].peak_bytes
-        target = f"{STOCK_CAPPED.title} peaks at {peak_bytes / MIB:,.0f} MiB, less than with no cap"
-        found.append((target, peak_bytes < timings[STOCK].peak_bytes, False))
 
     def compare(entry: Entry, baseline: str, baseline_s: float, most: float) -> None:
         ratio = timings[entry].step_s / baseline_s

@@ -28,7 +28,7 @@ def run(result: Result, scratch: Path) -> None:
         for holding in ("cpu",) if small else (None, "cpu"):
             with serving(scratch, f"times-{model.file}-{holding}", small) as server:
                 planned_s, measured_s = planned_and_measured(
-                    server, model, holding, (first, second), 2 if small else 20
+                    server, model, holding, (first, second), 2 if small else 30
                 )
             case = f"{model.title} {graphs.size_text(second)}, {'streamed' if holding else 'resident'}"
             result.add(

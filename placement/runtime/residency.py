@@ -101,6 +101,10 @@ class Residency:
         """How long compute has stood still for this model's weights, in all."""
         return self.moving_s + self._binder.stopwatch.seconds
 
+    def count_waits(self) -> None:
+        """Brings `waited_s` up to date during a pass. It waits for the card."""
+        self._binder.stopwatch.collect()
+
     @property
     def stalled_s(self) -> float:
         return self._binder.stalled_s

@@ -109,7 +109,7 @@ def test_every_file_says_whether_the_cards_are_virtual_and_then_no_time_is_judge
         ("STREAMED_LORA", {"sha256": "plain"}, ["capped, LoRA gives the bits"]),
         ("STOCK_CAPPED", {"step_s": 1.49}, ["1.007x stock's step"]),
         ("STREAMED", {"peak_bytes": 101}, ["Stagehand, capped peaks"]),
-        ("STOCK_CAPPED", {"peak_bytes": 200}, ["stock, capped peaks"]),
+        ("STOCK_CAPPED", {"peak_bytes": 101}, ["stock, capped peaks"]),
         ("RESIDENT", {"streamed_bytes": 1}, ["streams nothing"]),
     ],
 )

@@ -15,6 +15,9 @@ from .run import Run
 from .state import SESSION
 from .tidying import tidying
 
+# A card takes up to a second to load the kernels for a kind of pass, once in a process.
+_LEAST_COLD_SECONDS = 4
+
 
 def rates_for(run: Run, device: torch.device, current: AnnouncedPass) -> StageRates:
     footprint = current.footprint
@@ -40,6 +43,11 @@ def timed_pass(
         running_s = time.perf_counter() - current.activation_s
         return running_s, residency.waited_s - residency.moving_s, residency.stalled_s
 
+    def catch_up() -> None:
+        if device.type == "cuda" and current.is_plain:
+            torch.cuda.current_stream(device).synchronize()
+            residency.count_waits()
+
     start, steps, is_warm = counters(), 0, False
     rates = rates_for(run, device, current)
     crawl = CrawlWatch(run, device, current, rates)
@@ -49,8 +57,9 @@ def timed_pass(
         if steps:
             crawl.end_step()
         crawl.begin_step()
-        # The first step warms up kernels and memory. A card could only be timed here by stalling it.
-        if steps == 1 and not is_warm and device == CPU:
+        # The first step warms up kernels and memory.
+        if steps == 1 and not is_warm and device.type in ("cpu", "cuda"):
+            catch_up()
             start, steps, is_warm = counters(), 0, True
         steps += 1
 
@@ -60,8 +69,7 @@ def timed_pass(
     finally:
         current.before_step = None  # it would keep the model alive in a cycle
     with tidying("timing a pass"):
-        if device.type == "cuda" and current.is_plain:
-            torch.cuda.current_stream(device).synchronize()
+        catch_up()
         crawl.end_step()
         if not (current.plan and current.is_plain):
             return
@@ -76,6 +84,9 @@ def timed_pass(
         )
         name, footprint = run.machine.id_of(device), current.footprint
         key = compute_key(name, footprint.dtype, footprint.kind)
+        is_cold = SESSION.rates.is_first_use(key) and device != CPU and not is_warm
+        if is_cold and rates.source and running_s < _LEAST_COLD_SECONDS:
+            seen.steps = 0  # so that only its loading counts
         SESSION.rates.add(samples_of(current.plan, seen, rates, name, key))
 
 

@@ -23,6 +23,7 @@ class RateFile:
         self._book: RateBook | None = None
         self._is_saved, self._is_deaf = True, False
         self._lock = threading.RLock()
+        self._used: set[str] = set()
         self.warnings: tuple[Finding, ...] = ()
 
     @property
@@ -41,6 +42,12 @@ class RateFile:
         with self._lock:
             if samples and not self._is_deaf:
                 self._book, self._is_saved, self.warnings = self.book.with_samples(samples), False, ()
+
+    def is_first_use(self, key: str) -> bool:
+        """In this process."""
+        is_first = key not in self._used
+        self._used.add(key)
+        return is_first
 
     @contextmanager
     def deaf(self) -> Iterator[None]:
