@@ -39,7 +39,8 @@ def main() -> int:
         loop = everyday.prepare(folder, options.full_size, options.size, options.steps, options.rounds)
         for device in options.device or ["cpu", "virtual"]:
             try:
-                found = everyday.race(folder, loop, device)
+                with everyday.serving(folder, device) as servers:
+                    found = everyday.race(servers, loop)
             except ServerError as error:
                 sys.exit(f"error: {error}")
             print(f"\nOn {DEVICES[device]}, medians, and the range of the ratio:")

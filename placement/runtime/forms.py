@@ -59,3 +59,12 @@ def written(buffer: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
 
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(-1).view(torch.uint8)
+
+
+def is_private(tensor: torch.Tensor) -> bool:
+    """Whether it is one run of bytes that is known to be no other tensor's."""
+    use_count = getattr(torch._C, "_storage_Use_Count", None)  # before torch 2.8, only CUDA builds have it
+    if not (use_count and tensor.is_contiguous()):
+        return False
+    storage = tensor.untyped_storage()
+    return bool(use_count(storage._cdata) == 2)  # the tensor, and `storage`

@@ -83,15 +83,6 @@ def is_pinned(tensor: torch.Tensor) -> bool:
     return pages is not None and pages.unpin is not None
 
 
-def is_private(tensor: torch.Tensor) -> bool:
-    """Whether it is one run of bytes that is known to be no other tensor's."""
-    use_count = getattr(torch._C, "_storage_Use_Count", None)  # before torch 2.8, only CUDA builds have it
-    if not (use_count and tensor.is_contiguous()):
-        return False
-    storage = tensor.untyped_storage()
-    return bool(use_count(storage._cdata) == 2)  # the tensor, and `storage`
-
-
 def empty_like(
     like: torch.Tensor, dtype: torch.dtype | None = None, memory: Allocate = allocate
 ) -> torch.Tensor:

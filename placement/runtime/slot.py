@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -15,11 +13,11 @@ from ..devices.machine import CPU
 from ..units import MIB
 from ..weights.file import keeping_files_open
 from ..weights.placeholder import Cell, Placeholder
-from ..weights.source import Held, Source, Unpacked, cast, uncast
-from ..weights.unpacking import unpack
-from .forms import Form, Values, bytes_of, form_like, form_of, leaves, sizes_of, written
-from .host_memory import Allocate, allocate, allocate_briefly, empty_like, is_private
+from ..weights.source import Held, Source
+from .forms import Form, Values, bytes_of, form_like, form_of, is_private, leaves, sizes_of, written
+from .host_memory import Allocate, allocate, allocate_briefly
 from .transfer import copy_to
+from .weight_cell import Weight
 
 _MAX_HEAP_BYTES = 4 * MIB  # larger mappings are mostly huge pages, which are quick to fault in
 
@@ -47,65 +45,6 @@ class Taker(Protocol):
         """One of its tensors as a call would get it, or None outside a pass."""
 
     def keep_for_pointer(self, values: torch.Tensor) -> bool: ...
-
-
-class Weight(Cell):
-    """The cell behind a slot's placeholder: reading it gives what the layer would compute with."""
-
-    def __init__(self, slot: Slot, held: Source, dtype: torch.dtype) -> None:
-        super().__init__(cast(held, dtype))
-        origin, self._casts = uncast(self.source)
-        self.packing = origin.packing if isinstance(origin, Unpacked) else None
-        # Rounded, in the dtype that it waits in. GGUF's blocks wait as they are.
-        self.held = origin.packed if isinstance(origin, Unpacked) else held
-        self._slot = weakref.ref(slot)
-
-    def read(self, device: torch.device) -> torch.Tensor:
-        slot = self._owner()
-        if slot is None:
-            return super().read(device)
-        taken = self._taken(device)
-        return slot.read(slot.weights.index(self), device) if taken is None else taken
-
-    def export(self, device: torch.device) -> torch.Tensor:
-        taken = self._taken(device)
-        return super().export(device) if taken is None else taken
-
-    def keep_for_pointer(self, values: torch.Tensor) -> bool:
-        slot = self._owner()
-        return bool(slot and (taker := slot.taker()) and taker.keep_for_pointer(values))
-
-    def widened(self, held: torch.Tensor, memory: Allocate = allocate) -> torch.Tensor:
-        """Values in the dtype that the layer has. From blocks they are as many rows as those make."""
-        if self.packing:
-            first, *others = self._casts or [self.source.dtype]
-            held = reduce(torch.Tensor.to, others, unpack(held, self.packing, first, memory))
-            return held.view(-1, *self.source.shape[1:])
-        if held.dtype == self.source.dtype or not held.is_cpu or held.ndim < 2:  # a vector is small
-            return held.to(self.source.dtype)
-        return empty_like(held, self.source.dtype, memory).copy_(held)
-
-    def write(self, source: Source) -> None:
-        self.source, self.held, self.packing = source, source, None
-        if slot := self._owner():
-            slot.edited()
-
-    def replaced_by(self, source: Source) -> Cell:
-        slot = self._owner()
-        if slot is None:
-            return Cell(source)
-        slot.weights[slot.weights.index(self)] = successor = Weight(slot, source, source.dtype)
-        slot.edited()
-        return successor
-
-    def _taken(self, device: torch.device) -> torch.Tensor | None:
-        slot = self._owner()
-        taker = slot.taker() if slot and slot.device == device else None
-        return taker.take(slot, slot.weights.index(self)) if slot and taker else None
-
-    def _owner(self) -> Slot | None:
-        slot = self._slot()
-        return slot if slot and self in slot.weights else None
 
 
 class Slot:
@@ -353,6 +292,14 @@ class Slot:
         held = kept[index] if kept else copy_to(self._unpatched()[index], device)
         return self._widened(held, self.weights[index])
 
+    def take(self, index: int) -> torch.Tensor | None:
+        taker = self.taker()
+        return taker.take(self, index) if taker else None
+
+    def keep_for_pointer(self, values: torch.Tensor) -> bool:
+        taker = self.taker()
+        return bool(taker and taker.keep_for_pointer(values))
+
     def unpatched(self) -> torch.Tensor:
         """A stand-in that no later patch or edit reaches, for merging into other models."""
         return self._stand_in([Cell(weight.source) for weight in self.weights], CPU)
@@ -430,7 +377,7 @@ class Slot:
         return value.to(memory_format=torch.channels_last) if self._channels_last else value
 
     def _make_resting(self) -> None:
-        self._resting = self._stand_in(self.weights, self.device)
+        self._resting: torch.Tensor = self._stand_in(self.weights, self.device)
         self._resting_leaves = leaves(self._resting)
 
     def _stand_in(self, cells: Sequence[Cell], device: torch.device) -> torch.Tensor:

@@ -2,7 +2,8 @@
 
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -70,27 +71,35 @@ def prepare(folder: Path, full_size: bool, size: int, steps: int, rounds: int) -
     return list(_loop(Request(first, lora, size, steps), others))
 
 
-def race(folder: Path, loop: Loop, device: str) -> dict[str, Times]:
-    """`device` is cpu, virtual or cuda."""
+@contextmanager
+def serving(folder: Path, device: str) -> Iterator[dict[str, ComfyServer]]:
+    """A server for each side. `device` is cpu, virtual or cuda."""
     launcher = on_virtual_cards("--timed") if device == "virtual" else None
     flags = {side: ["--cpu"] * (device == "cpu") for side in (STOCK, STAGED)}
-    reference = STOCK
-    if device == "cuda" and fully_loading_flags():  # dynamic VRAM rounds a LoRA's merge in another way
-        flags[reference := LOADING_FULLY] = fully_loading_flags()
-    found: dict[str, Times] = {}
+    if device == "cuda" and fully_loading_flags():
+        flags[LOADING_FULLY] = fully_loading_flags()
+
+    def start(side: str) -> ComfyServer:
+        base = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        return stack.enter_context(ComfyServer(base, flags[side], launcher, folder))
+
     with ExitStack() as stack:
-        servers = {}
-        for side in flags:
-            base = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-            servers[side] = stack.enter_context(ComfyServer(base, flags[side], launcher, folder))
-        processes = {side: psutil.Process(server.pid) for side, server in servers.items()}
-        for number, (step, request) in enumerate(loop):
-            times, pictures = found.setdefault(step, Times()), {}
-            for side in list(servers)[:: 1 if number % 2 else -1]:
-                with _alone(processes[side], list(processes.values())):
-                    seconds, pictures[side] = _timed(servers[side], request, side == STAGED)
-                times.seconds.setdefault(side, []).append(seconds)
-            times.same_pictures &= pictures[STAGED] == pictures[reference]
+        with ThreadPoolExecutor() as pool:
+            servers = dict(zip(flags, pool.map(start, flags), strict=True))
+        yield servers
+
+
+def race(servers: Mapping[str, ComfyServer], loop: Loop) -> dict[str, Times]:
+    reference = LOADING_FULLY if LOADING_FULLY in servers else STOCK  # dynamic VRAM rounds merges otherwise
+    processes = {side: psutil.Process(server.pid) for side, server in servers.items()}
+    found: dict[str, Times] = {}
+    for number, (step, request) in enumerate(loop):
+        times, pictures = found.setdefault(step, Times()), {}
+        for side in list(servers)[:: 1 if number % 2 else -1]:
+            with _alone(processes[side], list(processes.values())):
+                seconds, pictures[side] = _timed(servers[side], request, side == STAGED)
+            times.seconds.setdefault(side, []).append(seconds)
+        times.same_pictures &= pictures[STAGED] == pictures[reference]
     return found
 
 
