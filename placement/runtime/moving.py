@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import ExitStack
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 from typing import NamedTuple
 
 import torch
@@ -36,8 +36,9 @@ class Move(NamedTuple):
         return self.now - self.wanted
 
     @property
-    def arrives(self) -> bool:
-        return bool(self.wanted - self.now)
+    def turn(self) -> tuple[bool, bool]:
+        """Sorts layers that leave a device first, to make room for those that arrive."""
+        return not self.left, bool(self.wanted - self.now)
 
 
 class Mover:
@@ -59,8 +60,8 @@ class Mover:
 
         # The links close first, because the steps hold the tensors that copies may still be going to.
         with self._closing:
-            for arrives in (False, True):  # which needs the room that the others make
-                for batch in _batches(move for move in moves if move.arrives == arrives):
+            for _, group in groupby(sorted(moves, key=lambda move: move.turn), lambda move: move.turn):
+                for batch in _batches(group):
                     advance(self._steps(batch))
                     while len(under_way) > 1 and sum(size for _, size in under_way) > _MAX_BYTES_UNDER_WAY:
                         advance(under_way.popleft()[0])

@@ -15,7 +15,6 @@ from collections.abc import (
     Set,
 )
 from contextlib import AbstractContextManager
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -334,16 +333,16 @@ class Residency:
             return
         if self.ledger.is_ram_refused:
             moves = [move._replace(wanted=move.wanted - ({CPU} - move.now)) for move in moves]
-        mover = partial(
-            Mover, self.device, self._pinner(), lambda: not fill or self.ledger.backend.cancelled()
-        )
-        # Layers that leave a device go first, to make room for those that arrive.
-        if leaving := [move for move in moves if move.left]:
+        backend = self.ledger.backend
+        # The gaps that layers leave are closed before others come to the compute device.
+        first = {move.layer for move in moves if move.left and self.device not in move.wanted - move.now}
+        for are_first in (True, False):
+            group = [move for move in moves if (move.layer in first) == are_first]
             try:
-                mover().move(leaving)
+                Mover(self.device, self._pinner(), lambda: not fill or backend.cancelled()).move(group)
             finally:
-                self._return_memory(set().union(*(move.left for move in leaving)))
-        mover().move([move for move in moves if not move.left])
+                if left := {device for move in group for device in move.left}:
+                    self._return_memory(left)
         if any(slot.patch for move in moves if self.device in move.wanted for slot in move.layer.all_slots):
             self._compact(self.device)  # layers may have come to lie among the merges' temporaries
 
