@@ -26,18 +26,20 @@ sys.path.insert(0, str(ROOT / "benchmarks"))
 
 import streaming
 
-# In order, with their shares of the time.
+# In order, with their shares of the time: about the seconds that each takes on an H100.
 SHARES = {
-    "tests": 7.0,
-    "steps": 20.0,
-    "full": 8.0,
-    "loop": 12.0,
-    "slices": 5.0,
-    "peaks": 5.0,
-    "times": 6.0,
-    "rates": 1.0,
-    "streaming": 10.0,
+    "tests": 75,
+    "steps": 240,
+    "peaks": 75,
+    "rates": 15,
+    "full": 60,
+    "slices": 65,
+    "times": 100,
+    "loop": 250,
+    "streaming": 240,
 }
+# They do not fit in ten minutes with the others.
+ON_REQUEST = {"times", "loop"}
 RUN_PART = [sys.executable, str(ROOT / "benchmarks" / "card_part.py")]
 # Leaves half a minute of the ten to end the servers and delete the model files.
 MINUTES = 9.5
@@ -61,7 +63,12 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("--out", type=Path, default=CACHE / "gpu-results", metavar="DIR", help="default .cache/gpu-results")
-    add("--part", choices=SHARES, action="append", help="run only this part; may be repeated")
+    add(
+        "--part",
+        choices=SHARES,
+        action="append",
+        help="only this part; may be repeated. times and loop run only so",
+    )
     add("--minutes", type=number_up_to(1440), default=MINUTES, help="the deadline (default %(default)s)")
     add("--vram-gb", type=number_up_to(1024), help="the cap on both tools in the steps part (default 8)")
     add("--depth", type=number_up_to(1), help="that part's share of Flux's and Wan's blocks (default 0.5)")
@@ -81,7 +88,10 @@ def chosen_parts(options: argparse.Namespace) -> list[str]:
         return [name for name in SHARES if name in options.part]
     if options.streaming_arguments:
         return ["tests", "streaming"]
-    return [name for name in SHARES if name != "streaming" or not (options.bundled or options.rehearse)]
+    if options.rehearse:
+        return [name for name in SHARES if name != "streaming"]
+    left_out = ON_REQUEST | ({"streaming"} if options.bundled else set())
+    return [name for name in SHARES if name not in left_out]
 
 
 def command_of(name: str, options: argparse.Namespace) -> list[str]:

@@ -157,6 +157,14 @@ def test_the_streaming_benchmark_still_gets_its_arguments():
     assert on_gpu.command_of("streaming", options)[2:] == arguments
 
 
+def test_the_default_parts_get_the_time_that_they_take_and_a_rehearsal_has_the_rest_too():
+    options = on_gpu.parse_arguments([])
+    options.bundled = True
+    chosen = on_gpu.chosen_parts(options)
+    assert chosen[0] == "tests" and sum(map(on_gpu.SHARES.get, chosen)) < 60 * options.minutes < 600
+    assert on_gpu.chosen_parts(on_gpu.parse_arguments(["--rehearse"])) == [*chosen, "times", "loop"]
+
+
 def write_wheel(folder, name, *needs):
     with zipfile.ZipFile(folder / f"{name}-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr(f"{name}.py", "print('from the bundle')")
