@@ -31,7 +31,7 @@ def run(result: Result, scratch: Path) -> None:
     with serving(scratch, "full", small) as server:
         if not small:
             server.post("/testbed/fill", {"free_bytes": FREE_BYTES})
-        warm_up(server, model, picture, 2 if small else 12)
+        warm_up(server, model, picture, steps=1)
         # Each takes over from the last: merges on a full card, layers that leave for a larger pass, and more
         # that leave for the VAE.
         for staged in (True, False):
