@@ -335,9 +335,11 @@ class Residency:
             moves = [move._replace(wanted=move.wanted - ({CPU} - move.now)) for move in moves]
         backend = self.ledger.backend
         # The gaps that layers leave are closed before others come to the compute device.
-        first = {move.layer for move in moves if move.left and self.device not in move.wanted - move.now}
-        for are_first in (True, False):
-            group = [move for move in moves if (move.layer in first) == are_first]
+        first: list[Move] = []
+        rest: list[Move] = []
+        for move in moves:
+            (first if move.left and self.device not in move.wanted - move.now else rest).append(move)
+        for group in filter(None, (first, rest)):
             try:
                 Mover(self.device, self._pinner(), lambda: not fill or backend.cancelled()).move(group)
             finally:
