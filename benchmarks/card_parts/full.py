@@ -43,10 +43,7 @@ def run(result: Result, scratch: Path) -> None:
 
 
 def sampling(model: Model, size: Size, staged: bool, lora: bool) -> tuple[Graph, Node]:
-    graph = Graph()
-    source = graphs.add_model(graph, model, staged, lora)
-    kind = f"{'Stagehand' * staged}SamplerCustomAdvanced"
-    return graph, graphs.add_sampling(graph, kind, source, model, size, 10 if size[2] == 1 else 2)
+    return graphs.sampling(model, size, 10 if size[2] == 1 else 2, staged, lora)
 
 
 def measure(result: Result, server: ComfyServer, model: Model, size: Size, staged: bool, lora: bool) -> None:

@@ -86,14 +86,17 @@ def add_loader(graph: Graph, folder: str, file: str, holding: str | None = None,
     return workflows.add_loader(graph, ((folder, Path(file)),), "auto", holding, 0, **inputs)
 
 
-def add_model(graph: Graph, model: Model, staged: bool, lora: bool) -> Link:
+def sampling(model: Model, size: Size, steps: int, staged: bool, lora: bool) -> tuple[Graph, Node]:
+    """With default settings, on Stagehand's nodes or stock's."""
+    graph = Graph()
     if staged:
         source = add_loader(graph, "diffusion_models", model.file)
     else:
         source = graph.add("UNETLoader", unet_name=model.file, weight_dtype="default")
     if lora:
         source = graph.add("LoraLoaderModelOnly", model=source, lora_name=model.file, strength_model=0.8)
-    return source[0]
+    kind = f"{'Stagehand' * staged}SamplerCustomAdvanced"
+    return graph, add_sampling(graph, kind, source[0], model, size, steps)
 
 
 def add_sampling(

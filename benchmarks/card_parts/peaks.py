@@ -49,9 +49,10 @@ def run(result: Result, scratch: Path) -> None:
     with serving(scratch, "cudnn-on", small) as server:
         for case in (*convolving(), *transformers()):
             measure(result, server, *case)
-    with serving(scratch, "torch-allocator", small, ["--disable-cuda-malloc"]) as server:
-        for case in () if small else convolving():
-            measure(result, server, *case)
+    if not small:  # virtual cards have only one allocator
+        with serving(scratch, "torch-allocator", small, ["--disable-cuda-malloc"]) as server:
+            for case in convolving():
+                measure(result, server, *case)
     with serving(scratch, "cudnn-off", small, env={"TESTBED_NO_CUDNN": "1"}) as server:
         for case in convolving():
             measure(result, server, *case)

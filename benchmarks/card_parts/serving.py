@@ -10,7 +10,7 @@ from typing import Any
 from testbed.graphs import Graph, Node
 from testbed.server import PROBE, ComfyServer, ServerError, on_virtual_cards
 
-from .graphs import Model, Size, add_model, add_sampling
+from .graphs import Model, Size, sampling
 
 _numbers = itertools.count()
 
@@ -50,11 +50,7 @@ def unload_models(server: ComfyServer) -> None:
 
 def warm_up(server: ComfyServer, model: Model, size: Size, steps: int) -> None:
     """A first run is unlike the rest: kernels have yet to take their room, and no rate is known."""
-    graph = Graph()
-    source = add_model(graph, model, staged=True, lora=False)
-    run_graph(
-        server, graph, add_sampling(graph, "StagehandSamplerCustomAdvanced", source, model, size, steps)
-    )
+    run_graph(server, *sampling(model, size, steps, staged=True, lora=False))
 
 
 def run_graph(server: ComfyServer, graph: Graph, output: Node) -> Outcome:

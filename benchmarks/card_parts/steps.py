@@ -15,7 +15,6 @@ from statistics import median
 
 from testbed import comfyui
 from testbed.benchmarking import GIB
-from testbed.graphs import Graph
 from testbed.memory import MIB
 from testbed.results import Result
 from testbed.server import ComfyServer, ServerError, fully_loading_flags
@@ -161,11 +160,8 @@ class Comparison:
                     self.result.judge(f"{case}: {target}", met, timed)
 
     def _time(self, server: ComfyServer, entry: Entry, size: Size, case: str, idle_bytes: int) -> Timing:
-        graph = Graph()
-        source = graphs.add_model(graph, self.model, entry.staged, entry.lora)
-        kind = f"{'Stagehand' * entry.staged}SamplerCustomAdvanced"
-        sampler = graphs.add_sampling(graph, kind, source, self.model, size, self.steps[size])
-        found = run_graph(server, graph, sampler)
+        job = graphs.sampling(self.model, size, self.steps[size], entry.staged, entry.lora)
+        found = run_graph(server, *job)
         seconds, peak_bytes = found.card["step_seconds"], found.card["peak_bytes"]
         if found.card["dynamic_vram"] and not entry.staged:  # its weights are not in torch's count
             peak_bytes += found.card["outside_torch_bytes"] - idle_bytes

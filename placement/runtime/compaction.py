@@ -5,13 +5,14 @@ among small tensors. A chunk with one weight left in it takes no large tensor an
 driver. So dropping every other layer of a model frees much less than their size, and of small layers nothing.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 import torch
 
 from ..units import MIB
 from .arena import aligned
+from .batching import batches_of
 from .slot import Slot
 
 # What is copied at a time. Gaps up to the same size are left for the reserve to cover.
@@ -28,7 +29,7 @@ def compact(slots: Iterable[Slot], card: torch.device) -> None:
         return
     movable = [slot for slot in slots if 0 < _size_bytes(slot, card) <= BLOCK_BYTES]
     movable.sort(key=lambda slot: slot.tensors_on(card)[0].data_ptr())
-    groups = list(_groups(movable, card))
+    groups = list(batches_of(movable, lambda slot: _size_bytes(slot, card), BLOCK_BYTES))
     for move in (_gather, _scatter):
         with suppress(torch.cuda.OutOfMemoryError):  # a weight serves wherever it is left
             for group in groups:
@@ -48,20 +49,6 @@ def _has_gaps(card: torch.device) -> bool:
 
 def _size_bytes(slot: Slot, card: torch.device) -> int:
     return sum(aligned(tensor.nbytes) for tensor in slot.tensors_on(card))
-
-
-def _groups(slots: Sequence[Slot], card: torch.device) -> Iterator[list[Slot]]:
-    group: list[Slot] = []
-    group_bytes = 0
-    for slot in slots:
-        size_bytes = _size_bytes(slot, card)
-        if group_bytes + size_bytes > BLOCK_BYTES:
-            yield group
-            group, group_bytes = [], 0
-        group.append(slot)
-        group_bytes += size_bytes
-    if group:
-        yield group
 
 
 def _gather(slots: Sequence[Slot], card: torch.device) -> None:

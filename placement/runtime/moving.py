@@ -1,7 +1,7 @@
 """Moving layers to the devices that are to hold them, with reads and copies under way side by side."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import ExitStack
 from itertools import groupby, zip_longest
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from ..transfer_sizes import PIECE_BYTES, STAGING_BYTES
 from ..units import KIB
 from ..weights.file import keeping_files_open
 from ..weights.source import Held, Source
+from .batching import batches_of
 from .forms import Values
 from .host_memory import allocate
 from .layer import Layer
@@ -30,6 +31,10 @@ class Move(NamedTuple):
     layer: Layer
     now: Set[torch.device]
     wanted: Set[torch.device]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(slot.held_bytes for slot in self.layer.all_slots)
 
     @property
     def left(self) -> Set[torch.device]:
@@ -61,7 +66,8 @@ class Mover:
         # The links close first, because the steps hold the tensors that copies may still be going to.
         with self._closing:
             for _, group in groupby(sorted(moves, key=lambda move: move.turn), lambda move: move.turn):
-                for batch in _batches(group):
+                # Layers move in batches, because each hand-over to the readers or a card has a price.
+                for batch in batches_of(group, lambda move: move.size_bytes, _BATCH_BYTES):
                     advance(self._steps(batch))
                     while len(under_way) > 1 and sum(size for _, size in under_way) > _MAX_BYTES_UNDER_WAY:
                         advance(under_way.popleft()[0])
@@ -153,21 +159,6 @@ class Mover:
                 return None
             self._closing.callback(self._links[device].close)
         return self._links[device]
-
-
-def _batches(moves: Iterable[Move]) -> Iterator[list[Move]]:
-    """Layers that move as one, because each hand-over to the readers or a card has a price."""
-    batch: list[Move] = []
-    batch_bytes = 0
-    for move in moves:
-        size_bytes = sum(slot.held_bytes for slot in move.layer.all_slots)
-        if batch and batch_bytes + size_bytes > _BATCH_BYTES:
-            yield batch
-            batch, batch_bytes = [], 0
-        batch.append(move)
-        batch_bytes += size_bytes
-    if batch:
-        yield batch
 
 
 def _is_for_readers(source: Source) -> bool:
