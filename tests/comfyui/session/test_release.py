@@ -99,7 +99,7 @@ def test_the_text_encoder_is_returned_and_reloads_for_a_new_prompt(comfy, cards)
         )
 
     expected = [comfy.reference(*encode(text, STOCK)) for text in ("a fox", "a hen")]
-    before, on_card = resident_bytes(trim=True), cards and cards.cards[0].used  # such as cuBLAS's workspace
+    before, on_card = resident_bytes(trim=True), beside_the_process(cards)  # such as cuBLAS's workspace
     found = [comfy.digest(*encode(text, vram("disk cpu cuda cuda"))) for text in ("a fox", "a hen")]
     assert found == expected and found[0] != found[1]
     assert bytes_read() > 2 * 230 * MIB
