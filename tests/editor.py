@@ -187,7 +187,14 @@ class Editor:
         edit = self.page.get_by_role("menuitem", name="Edit", exact=True)
         edit.wait_for(state="hidden")  # the menu may still be closing from the last pick
         self.page.locator(".comfy-menu-button-wrapper, [data-testid=comfy-menu-button]").first.click()
-        edit.hover()
+
+        def is_open_after_pointing():
+            """The editor ignores a pointer that came before the menu had faded in."""
+            self.page.mouse.move(900, 500)
+            edit.hover()
+            return edit.get_attribute("aria-expanded") == "true"
+
+        self.eventually(is_open_after_pointing, True)
         return self.page.get_by_role("menuitem")
 
     def pick_from_edit_menu(self, entry):
