@@ -7,6 +7,7 @@ from comfyui_stagehand.placement.runtime import compaction
 from jobs import STOCK, Job, bytes_read, held_bytes, staged_models
 from testbed import architectures, models
 from testbed.memory import MIB
+from virtual_gpu.memory import allocation_of
 from virtual_gpu.pool import Pool
 
 LORA = "everywhere.safetensors"
@@ -19,7 +20,15 @@ def card(comfy, card, monkeypatch):
     monkeypatch.setattr(compaction, "BLOCK_BYTES", BLOCK_BYTES)
     models.write_wan_lora(comfy.scratch("loras", LORA), architectures.wan(*models.MEDIUM_WAN))
     card.pool = Pool(8 * MIB)
+    monkeypatch.setattr(torch.Tensor, "data_ptr", address_in_pool)
     return card
+
+
+def address_in_pool(tensor):
+    """Compaction goes by address. The host's heap, where a virtual card's bytes are, has a random order."""
+    if not tensor.is_cuda:
+        return torch._C.TensorBase.data_ptr(tensor)
+    return allocation_of(tensor).address + tensor.storage_offset() * tensor.itemsize
 
 
 def build(settings, lora=False, seed=1):
