@@ -193,6 +193,13 @@ def comfy(request, cards, models_dir, caplog):
 
 
 @pytest.fixture
+def merging_by_comfyui(comfy, monkeypatch):
+    """Plain LoRAs take the way of all other patches, with its large temporaries."""
+    low_rank = comfyui.import_from_pack("placement.comfyui.models.low_rank")
+    monkeypatch.setattr(low_rank, "_terms_of", lambda patches: [])
+
+
+@pytest.fixture
 def full_flux(comfy):
     from testbed import full_size
 

@@ -90,6 +90,13 @@ def drop_cast_buffers() -> None:
         management.reset_cast_buffers()
 
 
+def merging_dtype(device: torch.device) -> torch.dtype:
+    """What a weight and its LoRAs are added up in."""
+    return (
+        management.lora_compute_dtype(device) if hasattr(management, "lora_compute_dtype") else torch.float32
+    )
+
+
 def latent_ratios(latent_format: Any) -> tuple[int, int]:
     in_time, in_space = _LATENT_RATIOS.get(type(latent_format).__name__, (1, 8))
     in_time = getattr(latent_format, "temporal_downscale_ratio", in_time)

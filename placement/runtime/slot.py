@@ -334,7 +334,8 @@ class Slot:
         if self.device.type != "cuda" or values.merged_form or not self.can_wait_merged:
             return merged
         is_shared = self.device in self.copies and not all(map(is_private, values.tensors))
-        if is_shared or sizes_of(leaves(merged)) != sizes_of(values.tensors):
+        is_in_place = self.is_plain and merged.data_ptr() == values.tensors[0].data_ptr()
+        if is_shared or is_in_place or sizes_of(leaves(merged)) != sizes_of(values.tensors):
             return merged
         return form_like(merged)(list(map(written, map(bytes_of, values.tensors), leaves(merged))))
 

@@ -1,17 +1,20 @@
-"""A faster way to merge plain LoRAs on the CPU, used only where it has given ComfyUI's own bits.
+"""A faster way to merge plain LoRAs, used only where it has given ComfyUI's own bits.
 
-ComfyUI makes three temporaries of the weight's size, and faulting them in takes longer than the arithmetic.
-A streamed layer would pay that on every step. Here the same operations run on a few rows at a time.
+ComfyUI makes three temporaries of the weight's size, and their memory traffic takes longer than the
+arithmetic. A streamed layer may pay that on every step. Here the same operations run on a few rows at a time.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
+import comfy.model_management as management
 import torch
 
 from ...caches import CacheId
 from ...runtime.host_memory import empty_like
 from ...runtime.slot import Merge, Slot
+from .. import compat
 from ..session.state import SESSION
 
 _PIECE_VALUES = 1 << 21  # which stay in the processor's cache from one operation to the next
@@ -51,12 +54,14 @@ def _merged(
 ) -> torch.Tensor:
     if not _suits(weight, terms):
         return by_comfyui()
-    terms = [_Term(up.float(), down.float(), scale) for up, down, scale in terms]
+    device = weight.device
+    on_device = partial(management.cast_to_device, device=device, dtype=torch.float32)
+    terms = [_Term(on_device(up), on_device(down), scale) for up, down, scale in terms]
     # A library picks its kernel, and so the last bits, by all of these.
     layouts = ((up.shape, up.stride(), down.shape, down.stride()) for up, down, _ in terms)
-    kind = weight.dtype, torch.get_num_threads(), *layouts
+    kind = device, weight.dtype, torch.get_num_threads(), *layouts
     if agrees := SESSION.caches[_AGREES].get(kind):
-        return _in_pieces(weight, terms, weight if may_overwrite else empty_like(weight))
+        return _in_pieces(weight, terms, weight if may_overwrite else _empty_like(weight))
     expected = by_comfyui()
     if agrees is None and not torch.equal(expected, weight):
         SESSION.caches[_AGREES].put(kind, _agrees(weight, terms, expected))
@@ -65,20 +70,28 @@ def _merged(
 
 def _suits(weight: torch.Tensor, terms: list[_Term]) -> bool:
     is_plain = type(weight) in (torch.Tensor, torch.nn.Parameter) and weight.dtype in _DTYPES
-    if not (terms and is_plain and weight.is_cpu and weight.numel() >= _MIN_VALUES):
+    if not (terms and is_plain and (weight.is_cpu or weight.is_cuda) and weight.numel() >= _MIN_VALUES):
         return False
     shape = len(weight), weight.numel() // len(weight)
     fits = (shape == (len(up), down.shape[1]) and up.shape[1] == len(down) for up, down, _ in terms)
-    return all(fits) and weight.is_contiguous() and all(term.up.is_cpu for term in terms)
+    return all(fits) and weight.is_contiguous()
 
 
 def _agrees(weight: torch.Tensor, terms: list[_Term], expected: torch.Tensor) -> bool:
     """The products are compared too, because rounding to the weight's dtype hides most differences."""
-    for up, down, _ in terms:
-        pieces = zip(up.split(_rows(weight)), torch.mm(up, down).split(_rows(weight)), strict=True)
-        if not all(torch.equal(torch.mm(rows, down), whole) for rows, whole in pieces):
-            return False
-    return torch.equal(_in_pieces(weight, terms, empty_like(weight)), expected)
+    if not all(_has_one_product(term, _rows(weight)) for term in terms):
+        return False
+    return torch.equal(_in_pieces(weight, terms, _empty_like(weight)), expected)
+
+
+def _has_one_product(term: _Term, rows: int) -> bool:
+    """Whether it is the same in pieces as whole."""
+    pieces = zip(term.up.split(rows), torch.mm(term.up, term.down).split(rows), strict=True)
+    return all(torch.equal(torch.mm(up, term.down), whole) for up, whole in pieces)
+
+
+def _empty_like(weight: torch.Tensor) -> torch.Tensor:
+    return empty_like(weight) if weight.is_cpu else torch.empty_like(weight)
 
 
 def _rows(weight: torch.Tensor) -> int:
@@ -86,19 +99,19 @@ def _rows(weight: torch.Tensor) -> int:
 
 
 def _in_pieces(weight: torch.Tensor, terms: list[_Term], out: torch.Tensor) -> torch.Tensor:
-    step = _rows(weight)
+    dtype, step = compat.merging_dtype(weight.device), _rows(weight)
     source, target = (each.detach().view(len(weight), -1) for each in (weight, out))
-    scratch = [torch.empty_like(source[:step], dtype=torch.float32) for _ in range(2)]
+    products = torch.empty_like(source[:step], dtype=torch.float32)
+    sums = None if dtype == weight.dtype else torch.empty_like(products, dtype=dtype)
     for start in range(0, len(weight), step):
         rows = slice(start, start + step)
-        total = source[rows]
-        product, wide = (each[: len(total)] for each in scratch)
-        result = target[rows] if weight.dtype == torch.float32 else wide
-        if result is wide:
-            total = wide.copy_(total)
+        total, result = source[rows], target[rows]
+        product = products[: len(total)]
+        if sums is not None:
+            total = result = sums[: len(total)].copy_(total)
         for up, down, scale in terms:
             torch.mm(up[rows], down, out=product)
-            total = torch.add(total, product if scale == 1 else product.mul_(scale), out=result)
-        if result is wide:
-            target[rows] = wide
-    return out if out is weight else torch.nn.Parameter(out, requires_grad=False)
+            total = torch.add(total, (product if scale == 1 else product.mul_(scale)).to(dtype), out=result)
+        if sums is not None:
+            target[rows] = total
+    return torch.nn.Parameter(out, requires_grad=False)

@@ -15,7 +15,7 @@ from testbed import architectures, models
 
 
 @pytest.fixture
-def merges(monkeypatch):
+def merges(monkeypatch, merging_by_comfyui):
     """The key of each weight that ComfyUI has merged a patch into."""
     keys, calculate = [], stock_lora.calculate_weight
 
@@ -232,6 +232,7 @@ def test_a_layer_that_is_called_for_each_chunk_is_fetched_and_merged_once(
     assert bytes_read() < (4.2 if is_traced else 4.4) * path.stat().st_size  # three steps, and one read ahead
 
 
+@pytest.mark.usefixtures("merging_by_comfyui")
 def test_an_outsized_merge_takes_no_room_from_resident_layers_and_keeps_to_the_limit(comfy, card):
     shapes = architectures.wan(*models.MEDIUM_WAN)
     largest = {"diffusion_model.time_projection.1": shapes["time_projection.1.weight"]}

@@ -60,7 +60,10 @@ def test_a_plan_with_fewer_resident_layers_leaves_no_gaps(comfy, card):
 
 
 @pytest.mark.parametrize("is_loaded", [False, True], ids=["as_it_loads", "when_loaded"])
-def test_merges_leave_no_gaps_even_meanwhile(comfy, card, monkeypatch, is_loaded):
+@pytest.mark.parametrize("in_pieces", [False, True], ids=["by_comfyui", "in_pieces"])
+def test_merges_leave_no_gaps_even_meanwhile(comfy, card, monkeypatch, request, is_loaded, in_pieces):
+    if not in_pieces:
+        request.getfixturevalue("merging_by_comfyui")
     expected = comfy.reference(*build(STOCK, lora=True))
     if is_loaded:
         comfy.run(*build(None))
