@@ -5,17 +5,8 @@ from __future__ import annotations
 import logging
 import time
 import weakref
-from collections.abc import (
-    Collection,
-    Container,
-    Iterable,
-    Iterator,
-    Mapping,
-    Sequence,
-    Set,
-)
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager
-from itertools import chain
 from typing import Any
 
 import torch
@@ -26,16 +17,15 @@ from ..errors import StagehandError
 from ..planning import stage_plan
 from ..planning.budget import Budget
 from ..planning.footprints import LayerFootprint
-from ..planning.layer_map import offload_devices, spread
+from ..planning.layer_map import offload_devices
 from ..planning.stage_plan import StagePlan
 from ..weights.file import WeightFile
+from .arranging import Arranger, tensors_in_ram
 from .binder import Binder
-from .compaction import compact
 from .host_memory import is_pinned, unless_refused
 from .inventory import Inventory
 from .layer import FileTiers, Layer
 from .ledger import Ledger
-from .moving import Move, Mover
 from .order import LayerOrder
 from .pinning import Pinner, unpin
 from .slot import Merge, Patch, Slot
@@ -110,7 +100,7 @@ class Residency:
 
     @property
     def is_pinned(self) -> bool:
-        return any(map(is_pinned, self._tensors_in_ram()))
+        return any(map(is_pinned, tensors_in_ram(self.layers)))
 
     def set_execution_device(self, device: torch.device, cap_bytes: int | None = None) -> None:
         """Sets where it computes unless a node says otherwise, and the most RAM that it may take for that."""
@@ -155,7 +145,8 @@ class Residency:
     def lock_pages(self, buffer: torch.Tensor) -> None:
         """Page-locks a buffer that is copied more often than weights are, so they make way for it."""
         if pinner := self._pinner():
-            pinner.pin_weights([buffer], chain(*(model._tensors_in_ram() for model in self.ledger.models)))
+            layers = (layer for model in self.ledger.models for layer in model.layers)
+            pinner.pin_weights([buffer], tensors_in_ram(layers))
 
     def set_patches(self, patches: Mapping[Slot, Patch]) -> None:
         self.unbind()
@@ -200,13 +191,12 @@ class Residency:
         unread = self._unread = self._inventory.unread(device, self.idle_layers)
         pairs = zip(self.layers, plan.copy_devices, strict=True)
         copy_devices = [frozenset() if layer.name in unread else wanted for layer, wanted in pairs]
+        resting = [model for model in self.ledger.models if model is not self and not model.running]
         with unless_refused() as refused:
-            self._merge_first(plan, copy_devices)
-            self._move(copy_devices)
-            self._prepare_streamed(self.copy_devices())
+            self._arranger.prepare(plan, copy_devices, [layer for model in resting for layer in model.layers])
         if refused:
             self.fall_back_to_files()
-            self._move(copy_devices)
+            self._arranger.move(copy_devices)
         self.moving_s += time.perf_counter() - start
 
     def begin_pass(self, long: bool) -> None:
@@ -239,11 +229,11 @@ class Residency:
         refused: list[bool] = []
         try:
             with unless_refused() as refused:
-                self._move(copy_devices)
+                self._arranger.move(copy_devices)
         except (StagehandError, torch.cuda.OutOfMemoryError) as error:
             trouble = str(error)
         if trouble or refused:
-            self._move(copy_devices, fill=False)
+            self._arranger.move(copy_devices, fill=False)
         if refused:
             self.fall_back_to_files()
         if has_streamed:  # its buffers
@@ -269,7 +259,7 @@ class Residency:
         if not self.running:
             self.offload(avoid={device})
         self._shed(device, size_bytes - (before - self.bytes_on(device)))
-        self._return_memory({device})
+        self._arranger.return_memory({device})
         return before - self.bytes_on(device)
 
     def leave(self, devices: Set[torch.device]) -> None:
@@ -281,7 +271,7 @@ class Residency:
 
     def unpin(self) -> None:
         """Unlocks the pages of its copies in RAM."""
-        unpin(self._tensors_in_ram())
+        unpin(tensors_in_ram(self.layers))
 
     def cards(self) -> set[torch.device]:
         """The cards that it may use, and those that it has left weights on."""
@@ -293,7 +283,7 @@ class Residency:
         self.plan = None
         for file in self.files:
             file.forget()
-        self._move([set()] * len(self.layers))
+        self._arranger.move([set()] * len(self.layers))
         self.ledger.backend.return_memory()
 
     def _compute_on(self, device: torch.device) -> None:
@@ -302,93 +292,13 @@ class Residency:
             for slot in layer.all_slots:
                 slot.compute_on(device)
 
+    @property
+    def _arranger(self) -> Arranger:
+        return Arranger(self.layers, self._inventory, self.device, self._pinner, self.ledger)
+
     def _shed(self, device: torch.device, size_bytes: float) -> None:
-        """Takes layers off a device until that much is free. They go to RAM as far as they may."""
         ram_left = 0 if self.is_replica or CPU in self.ledger.pool(device) else self._unused_bytes(CPU)
-        for index in reversed(spread(len(self.layers))):
-            layer = self.layers[index]
-            if size_bytes <= 0:
-                break
-            size_bytes -= layer.bytes_on(device)
-            with unless_refused() as refused:
-                for slot in layer.slots if layer.file.devices.may_wait_in_ram else ():
-                    if slot.held_bytes <= ram_left and slot.download(device, self.device.type == "cuda"):
-                        ram_left -= slot.held_bytes
-            if refused:
-                ram_left = 0
-                self.ledger.distrust_free_ram()
-            layer.drop(device)
-
-    def _move(self, copy_devices: Sequence[Set[torch.device]], fill: bool = True) -> None:
-        unsettled = self._inventory.unsettled()
-        moves = zip(self.layers, self.copy_devices(), copy_devices, strict=True)
-        due = [
-            Move(layer, now, wanted) for layer, now, wanted in moves if now != wanted or layer in unsettled
-        ]
-        self._make(due, fill)
-
-    def _make(self, moves: Sequence[Move], fill: bool = True) -> None:
-        """A cancel stops the filling, and ComfyUI raises it when the first layer runs."""
-        if not moves:
-            return
-        if self.ledger.is_ram_refused:
-            moves = [move._replace(wanted=move.wanted - ({CPU} - move.now)) for move in moves]
-        backend = self.ledger.backend
-        # The gaps that layers leave are closed before others come to the compute device.
-        first: list[Move] = []
-        rest: list[Move] = []
-        for move in moves:
-            (first if move.left and self.device not in move.wanted - move.now else rest).append(move)
-        for group in filter(None, (first, rest)):
-            try:
-                Mover(self.device, self._pinner(), lambda: not fill or backend.cancelled()).move(group)
-            finally:
-                if left := {device for move in group for device in move.left}:
-                    self._return_memory(left)
-        if any(slot.patch for move in moves if self.device in move.wanted for slot in move.layer.all_slots):
-            self._compact(self.device)  # layers may have come to lie among the merges' temporaries
-
-    def _return_memory(self, devices: Iterable[torch.device]) -> None:
-        """After layers have left those devices."""
-        self.ledger.backend.return_memory()
-        for device in devices:
-            self._compact(device)
-
-    def _compact(self, device: torch.device) -> None:
-        compact((slot for layer in self.layers for slot in layer.all_slots), device)
-
-    def _merge_first(self, plan: StagePlan, copy_devices: Sequence[Set[torch.device]]) -> None:
-        """Makes the large merges in the room of a few layers that come to the card afterwards."""
-        pairs = list(zip(self.layers, copy_devices, strict=True))
-        first = (layer for layer, wanted in pairs if wanted and layer.name in plan.merged_first)
-        if plan.loaded_last and not all(layer.is_merged for layer in first):
-            meanwhile = [
-                (wanted | layer.devices()) - {self.device} if layer.name in plan.loaded_last else wanted
-                for layer, wanted in pairs
-            ]
-            self._move(meanwhile)
-            self._prepare_streamed(copy_devices)
-
-    def _prepare_streamed(self, copy_devices: Sequence[Set[torch.device]]) -> None:
-        """Spares every step what can be done once for layers that wait away from the compute device."""
-        pairs = list(zip(self.layers, copy_devices, strict=True))
-        streamed = [layer for layer, devices in pairs if self.device not in devices]
-        if pinner := self._pinner():
-            resting = [model for model in self.ledger.models if model is not self and not model.running]
-            others = chain(
-                *(model._tensors_in_ram() for model in resting),
-                self._tensors_in_ram(layer for layer, devices in pairs if self.device in devices),
-                self._tensors_in_ram(streamed) if pinner.left_bytes(0) < 0 else (),
-            )
-            pinner.pin_weights(self._tensors_in_ram(streamed), others)
-        for layer in streamed if self.device != CPU else ():
-            if not self.ledger.backend.cancelled():
-                for slot in layer.slots:
-                    slot.merge_into_copy()
-
-    def _tensors_in_ram(self, layers: Iterable[Layer] | None = None) -> Iterator[torch.Tensor]:
-        for layer in self.layers if layers is None else layers:
-            yield from layer.tensors_in_ram()
+        self._arranger.shed(device, size_bytes, ram_left)
 
     def _unused_bytes(self, device: torch.device) -> int:
         return self.ledger.budget(self, device).spare_bytes - self.bytes_on(device)
