@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
 
@@ -116,6 +116,11 @@ class WorkingMemory:
         """Whether lack of memory chose this way, unlike tiles that the workflow asks for."""
         is_cut = self.way in (Way.SPLIT, Way.SLICED, Way.SPILLED) or self.piece_size is not None
         return is_cut and not self.is_asked_for
+
+    def holding(self, size_bytes: int) -> WorkingMemory:
+        """With that much more on the compute device, all through the pass."""
+        layers = self.layers and {name: peak.plus(size_bytes) for name, peak in self.layers.items()}
+        return replace(self, peak=self.peak.plus(size_bytes), layers=layers)
 
 
 @dataclass(frozen=True)

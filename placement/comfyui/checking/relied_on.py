@@ -97,6 +97,7 @@ RELIED_ON: dict[Feature, dict[str, tuple[str, ...]]] = {
             "unload_all_models()",
             "vae_device()",
         ),
+        "comfy.conds": ("CONDCrossAttn", "CONDRegular._copy_with(cond)"),
         "comfy.sd": (
             "CLIP(target)",
             "CLIP.clone()",

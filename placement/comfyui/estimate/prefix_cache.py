@@ -36,11 +36,8 @@ class PrefixCache:
     def added_to(self, working: WorkingMemory, on_cpu: bool) -> WorkingMemory:
         in_ram_bytes = 0 if on_cpu or self.store == "gpu" else self.size_bytes
         held_bytes = _PASSING_BLOCKS * in_ram_bytes // self.blocks if in_ram_bytes else self.size_bytes
-        layers = working.layers and {name: peak.plus(held_bytes) for name, peak in working.layers.items()}
         return replace(
-            working,
-            peak=working.peak.plus(held_bytes),
-            layers=layers,
+            working.holding(held_bytes),
             host_bytes=working.host_bytes + in_ram_bytes,
             filling_bytes=working.filling_bytes + in_ram_bytes,
         )

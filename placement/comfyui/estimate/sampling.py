@@ -17,6 +17,7 @@ from ...planning.footprints import Estimate, Way, WorkingMemory
 from ...planning.wording import picture_text
 from ...tracing.outline import filled, outline, size_bytes
 from ...tracing.tracer import Trace, Tracer
+from ...units import MIB
 from .. import compat
 from ..build.twins import Twin
 from .controls import control_chain
@@ -27,6 +28,8 @@ from .sliced_calls import prefers_sparse_attention
 from .sliced_ways import Around, sliced_ways
 from .traces import attention_override, attention_traced, trace
 from .windows import Window
+
+MAX_KEPT_CONDITION_BYTES = 32 * MIB  # on a card, through a run
 
 # Around the model's call: the noise, the start, the present and last step, and four sums.
 _SAMPLER_LATENTS = 9
@@ -71,13 +74,18 @@ class Sampling:
         return not self.control and not self.altered
 
     @property
+    def runs_only_the_model(self) -> bool:
+        return self.is_plain and not (self.companions or self.window)
+
+    @property
     def parallel_obstacle(self) -> str:
         if len(self.conds) != 2:
             return (
                 "it has one condition, as with cfg 1" if len(self.conds) < 2 else "it has over two conditions"
             )
-        is_plain = self.is_plain and not (self.companions or self.window)
-        return "" if is_plain else "a ControlNet or a patch, which only one card has, takes part in its steps"
+        if self.runs_only_the_model:
+            return ""
+        return "a ControlNet or a patch, which only one card has, takes part in its steps"
 
     def accompanied(
         self, companions: Sequence[Twin], controls: Sequence[Twin | None], patches: Sketches
@@ -141,13 +149,19 @@ def describe_sampling(twin: Twin, device: torch.device, work: Sampling) -> PassF
             replace(way, peak=way.peak.plus(results_bytes).or_more(uncut.peak)), 1 + _CONTROL_RESULTS
         )
 
+    def with_kept_conditions(way: WorkingMemory) -> WorkingMemory:
+        """Each step has a copy of them too."""
+        if device.type != "cuda" or not work.runs_only_the_model:
+            return way
+        return way.holding(2 * min(sum(map(size_bytes, work.conds)), MAX_KEPT_CONDITION_BYTES))
+
     def ways() -> Iterator[WorkingMemory]:
         uncut_ways = (Way.WHOLE, Way.SPLIT)[: 1 + (len(work.conds) > 1)]
         is_asked_for = work.slicing is Slicing.ALWAYS
         for way in uncut_ways[-1:] if is_asked_for else uncut_ways:
             uncut = working(way, measured(way))
             if not is_asked_for:
-                controlled, cache = with_control(uncut, uncut), work.prefix_cache(twin)
+                controlled, cache = with_kept_conditions(with_control(uncut, uncut)), work.prefix_cache(twin)
                 yield cache.added_to(controlled, device == CPU) if cache else controlled
         if not work.conds_known and is_asked_for:  # the run will know them, and plans again
             yield uncut

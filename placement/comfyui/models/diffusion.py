@@ -80,13 +80,14 @@ class _Announcer:
             finally:
                 self._steps, self._second = outer
 
-    def step(self, executor: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    def step(self, executor: Any, model: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
         own: Any = self._model()
-        if self._steps is None or model is not own:
-            return executor(model, *args, **kwargs)
-        if self._second and (results := self._second.step(executor, *args, **kwargs)):
+        steps = self._steps
+        if steps is None or model is not own:
+            return executor(model, conds, *args, **kwargs)
+        if self._second and (results := self._second.step(executor, conds, *args, **kwargs)):
             return results
-        return self._steps.take(own.diffusion_model, lambda: executor(model, *args, **kwargs))
+        return steps.take(own.diffusion_model, lambda: executor(model, steps.placed(conds), *args, **kwargs))
 
     def memory_required(self, *args: Any, **kwargs: Any) -> Any:
         """Answers ComfyUI, which asks before the run to make room, and at each step to choose the batch."""

@@ -27,6 +27,7 @@ from ..session.managed import AnnouncedPass, ManagedResidency
 from ..session.refusals import despite_refusals, wants_smaller_way
 from ..session.state import SESSION
 from .allocation_graph import without_allocation_graph
+from .card_conditions import CardConditions, Conditions
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ class Steps(Caller):
         self._shelf: Shelf | None = None
         self._can_slice = True
         self._has_told = False
+        self._conditions = CardConditions()
 
     def _models(self) -> list[tuple[str, ManagedResidency]]:
         """Each with a prefix for its layers' names."""
@@ -82,6 +84,13 @@ class Steps(Caller):
         except Exception:
             drop_allocation_graph()  # the model has left it open, and weights may move before the next try
             raise
+
+    def placed(self, conds: Conditions) -> Conditions:
+        """The conditions for an attempt. Only a plain, uncut step's plan has room for them on a card."""
+        current, device = self._current, self._residency.device
+        if device.type == "cuda" and current.is_plain and not current.working.piece:
+            return self._conditions.on(device, conds)
+        return conds
 
     def hold(self, layer: str) -> None:
         ManagedResidency.hold(*self._layers[layer])
@@ -162,6 +171,7 @@ class Steps(Caller):
         log.warning(message, current.footprint.title, lower.way.value)
         before_bytes = current.bytes_on(device)
         current.chosen, current.is_plain, self._shelf = lower, False, None
+        self._conditions.forget()
         # The plan was too hopeful, so weights must not take all the room that the lower way leaves.
         current.margin_bytes += max(0, before_bytes - current.bytes_on(device)) // 2
         for _, model in self._models():
