@@ -54,18 +54,22 @@ def _merged(
 ) -> torch.Tensor:
     if not _suits(weight, terms):
         return by_comfyui()
-    device = weight.device
-    on_device = partial(management.cast_to_device, device=device, dtype=torch.float32)
-    terms = [_Term(on_device(up), on_device(down), scale) for up, down, scale in terms]
     # A library picks its kernel, and so the last bits, by all of these.
-    layouts = ((up.shape, up.stride(), down.shape, down.stride()) for up, down, _ in terms)
-    kind = device, weight.dtype, torch.get_num_threads(), *layouts
+    factors = (each for up, down, _ in terms for each in (up, down))
+    layouts = ((each.shape, each.stride(), each.dtype, each.device) for each in factors)
+    kind = weight.device, weight.dtype, torch.get_num_threads(), *layouts
     if agrees := SESSION.caches[_AGREES].get(kind):
-        return _in_pieces(weight, terms, weight if may_overwrite else _empty_like(weight))
+        return _in_pieces(weight, _beside(weight, terms), weight if may_overwrite else _empty_like(weight))
     expected = by_comfyui()
     if agrees is None and not torch.equal(expected, weight):
-        SESSION.caches[_AGREES].put(kind, _agrees(weight, terms, expected))
+        SESSION.caches[_AGREES].put(kind, _agrees(weight, _beside(weight, terms), expected))
     return expected
+
+
+def _beside(weight: torch.Tensor, terms: list[_Term]) -> list[_Term]:
+    """On the weight's device, in the dtype that ComfyUI multiplies them in."""
+    cast = partial(management.cast_to_device, device=weight.device, dtype=torch.float32)
+    return [_Term(cast(up), cast(down), scale) for up, down, scale in terms]
 
 
 def _suits(weight: torch.Tensor, terms: list[_Term]) -> bool:
