@@ -213,7 +213,7 @@ class Residency:
     def offload(self, refill: bool = True, avoid: Container[torch.device] = ()) -> None:
         """Goes to the offload tier, as far as that works: it is a wish, and must not cost a finished result.
 
-        Without `refill` nothing is read, so that an error ends at once. Nothing is put on `avoid`.
+        Without `refill` nothing is read or merged, so that an error ends at once. Nothing is put on `avoid`.
         """
         self.end_pass()
         if self.plan is None:
@@ -229,7 +229,7 @@ class Residency:
         refused: list[bool] = []
         try:
             with unless_refused() as refused:
-                self._arranger.move(copy_devices)
+                self._arranger.move(copy_devices, fill=refill)
         except (StagehandError, torch.cuda.OutOfMemoryError) as error:
             trouble = str(error)
         if trouble or refused:
