@@ -199,6 +199,13 @@ def merging_by_comfyui(comfy, monkeypatch):
     monkeypatch.setattr(low_rank, "_terms_of", lambda patches: [])
 
 
+@pytest.fixture(params=["beside_reading", "after_reading"])
+def merging_order(request, comfy, monkeypatch):
+    moving = comfyui.import_from_pack("placement.runtime.moving")
+    monkeypatch.setattr(moving, "_MERGES_AFTER_READING", request.param == "after_reading")
+    return request.param
+
+
 @pytest.fixture
 def full_flux(comfy):
     from testbed import full_size

@@ -1,5 +1,6 @@
 """Moving layers to the devices that are to hold them, with reads and copies under way side by side."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import ExitStack
@@ -25,6 +26,8 @@ _MAX_BYTES_UNDER_WAY = STAGING_BYTES
 _BATCH_BYTES = _MAX_BYTES_UNDER_WAY // 2
 _RING_BYTES = 2 * READERS * PIECE_BYTES  # less than a stream's, whose copies wait for compute
 _MIN_HANDED_BYTES = 64 * KIB
+# Where the readers take every core, merging beside them only has the threads wait for each other.
+_MERGES_AFTER_READING = (os.cpu_count() or 1) <= READERS
 
 
 class Move(NamedTuple):
@@ -54,9 +57,16 @@ class Mover:
         self._compute, self._pinner, self._is_cancelled = compute, pinner, is_cancelled
         self._links: dict[torch.device, Link] = {}
         self._closing = ExitStack()
+        self._unmerged: list[Slot] = []
 
     def move(self, moves: Sequence[Move]) -> None:
         """Makes the moves, and waits for them. A cancel stops the filling, but not the dropping."""
+        self._copy(moves)
+        for slot in self._unmerged:
+            if not self._is_cancelled():
+                slot.merge_unused_copy()
+
+    def _copy(self, moves: Sequence[Move]) -> None:
         under_way: deque[tuple[Iterator[int], int]] = deque()
 
         def advance(steps: Iterator[int]) -> None:
@@ -107,7 +117,22 @@ class Mover:
             link.finish(fill)
         copies.clear()  # so that each merge frees its unmerged values
         for slot in slots:
-            slot.settle(device, arriving.pop(slot))
+            self._settle(slot, device, arriving.pop(slot))
+
+    def _settle(self, slot: Slot, device: torch.device, values: Values) -> None:
+        is_new = device not in slot.copies and not values.merged_form
+        # Only a merge that takes the place of its values can wait without taking more room.
+        if (
+            _MERGES_AFTER_READING
+            and is_new
+            and device == self._compute
+            and slot.patch
+            and slot.can_wait_merged
+        ):
+            slot.keep(device, values)
+            self._unmerged.append(slot)
+        else:
+            slot.settle(device, values)
 
     def _begin_in_ram(self, slot: Slot, copies: Copies) -> Values:
         """Makes the slot's tensors, and adds to `copies` those that are yet to be filled."""

@@ -170,10 +170,21 @@ class Slot:
         if device == self.device and self.patch and not self.is_packed:
             self.merged = self._merge_of(values)
             self.copies.pop(device, None)
+            self._spare = None
+            self._changed()
         else:
-            self.copies[device] = list(values.tensors)
-        self._spare = None
+            self.keep(device, values)
+
+    def keep(self, device: torch.device, values: Values) -> None:
+        """Keeps unpatched values as they are."""
+        self.copies[device], self._spare = list(values.tensors), None
         self._changed()
+
+    def merge_unused_copy(self) -> None:
+        """Merges the patch over the copy on the compute device, which no call can have been given yet."""
+        values = Values(self.copies.pop(self.device))
+        self._changed()
+        self.settle(self.device, values)
 
     def ram_for_merge(self, size_bytes: int) -> torch.Tensor:
         """The last merge's, if that has the size. Small ones are on the heap, which may have pages ready."""

@@ -121,6 +121,7 @@ def wide_wan(comfy, request):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.usefixtures("merging_order")
 def test_a_new_strength_on_the_cpu_is_merged_in_the_memory_of_the_last(comfy, wide_wan):
     def note(weight):
         storages.append(weakref.ref(weight.untyped_storage()))
@@ -232,7 +233,7 @@ def test_a_layer_that_is_called_for_each_chunk_is_fetched_and_merged_once(
     assert bytes_read() < (4.2 if is_traced else 4.4) * path.stat().st_size  # three steps, and one read ahead
 
 
-@pytest.mark.usefixtures("merging_by_comfyui")
+@pytest.mark.usefixtures("merging_by_comfyui", "merging_order")
 def test_an_outsized_merge_takes_no_room_from_resident_layers_and_keeps_to_the_limit(comfy, card):
     shapes = architectures.wan(*models.MEDIUM_WAN)
     largest = {"diffusion_model.time_projection.1": shapes["time_projection.1.weight"]}
@@ -253,6 +254,7 @@ def test_an_outsized_merge_takes_no_room_from_resident_layers_and_keeps_to_the_l
     assert sampling["measured_mb"][card.uuid] <= 256 - 64  # with the allowance untouched
 
 
+@pytest.mark.usefixtures("merging_order")
 def test_nor_do_the_merges_of_repeated_layers(comfy, card, merges):
     """Each of the largest takes 224 MiB, of which the arena's room covers 80."""
     models.write_wan(comfy.scratch("diffusion_models", "wide.safetensors"), 2048, 8192, 3)

@@ -58,6 +58,7 @@ def test_a_kept_copy_is_never_merged_into(comfy, merged_in_pieces, monkeypatch):
     assert merged_in_pieces and comfy.digest(*Job("wan", RAM).latent()) == base != patched
 
 
+@pytest.mark.usefixtures("merging_order")
 def test_on_a_card_a_new_strength_takes_less_than_one_more_copy_of_a_weight(comfy, machine, card):
     """ComfyUI's way takes five or more."""
     name, shapes = "one_wide_layer.safetensors", {"diffusion_model.blocks.0.ffn.0": (16384, 1024)}

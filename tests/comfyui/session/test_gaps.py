@@ -61,6 +61,7 @@ def test_a_plan_with_fewer_resident_layers_leaves_no_gaps(comfy, card):
 
 @pytest.mark.parametrize("is_loaded", [False, True], ids=["as_it_loads", "when_loaded"])
 @pytest.mark.parametrize("in_pieces", [False, True], ids=["by_comfyui", "in_pieces"])
+@pytest.mark.usefixtures("merging_order")
 def test_merges_leave_no_gaps_even_meanwhile(comfy, card, monkeypatch, request, is_loaded, in_pieces):
     if not in_pieces:
         request.getfixturevalue("merging_by_comfyui")

@@ -67,6 +67,7 @@ def test_a_refusal_while_offloading_keeps_the_finished_sample(comfy, host, caplo
 
 
 @pytest.mark.parametrize("has_lora", [False, True])
+@pytest.mark.usefixtures("merging_order")
 def test_a_refusal_while_loading_streams_the_rest_from_the_file(comfy, host, has_lora):
     expected, held = comfy.reference(*Job("wan", STOCK).with_lora(has_lora).latent()), []
     host.refuse(1, grants=20)
