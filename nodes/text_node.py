@@ -5,7 +5,7 @@ from comfy_api.latest import io
 from ..placement.comfyui.analysis import validation
 from ..placement.comfyui.compat import call_stock
 from ..placement.comfyui.models.encodings import encoded
-from ..placement.comfyui.queue import executing_node_id, output_is_used
+from ..placement.comfyui.queue import output_is_used
 from ..placement.comfyui.session.stages import on_cpu, stage
 from . import sockets
 
@@ -60,5 +60,5 @@ class TextEncodeNode(io.ComfyNode):
 
         texts = [positive, negative] if output_is_used(_NEGATIVE_OUTPUT) else [positive]
         with stage("encode", getattr(clip, "patcher", None)):
-            results = encoded(clip, executing_node_id(), texts, encode)
+            results = encoded(clip, texts, encode)
         return io.NodeOutput(results[0], results[1] if len(texts) > 1 else None)

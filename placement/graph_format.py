@@ -1,5 +1,6 @@
 """ComfyUI's API format: nodes by id, each with a class and inputs."""
 
+from collections.abc import Callable
 from typing import Any
 
 from .errors import StagehandError
@@ -9,6 +10,17 @@ MAX_NODES = 5_000
 
 def is_link(value: Any) -> bool:
     return isinstance(value, list) and len(value) == 2 and isinstance(value[0], str) and type(value[1]) is int
+
+
+def with_sources(get_node: Callable[[str], Any], node_id: str) -> list[Any]:
+    """That node first, then all that lead to it."""
+    seen, found = {node_id}, [get_node(node_id)]
+    for node in found:
+        for value in node["inputs"].values():
+            if is_link(value) and value[0] not in seen:
+                seen.add(value[0])
+                found.append(get_node(value[0]))
+    return found
 
 
 def is_editor_workflow(data: Any) -> bool:

@@ -244,6 +244,7 @@ class Comfy:
         folder_paths.filename_list_cache.clear()
 
     def _forget_models(self):
+        self._session.caches._caches.pop(sys.modules[f"{PACK}.placement.comfyui.models.encodings"].LAST, None)
         with torch.inference_mode():
             self._executor.reset()
             gc.collect()

@@ -5,6 +5,8 @@ from typing import Any
 import server
 from comfy_execution.utils import get_executing_context
 
+from ..graph_format import is_link, with_sources
+
 
 def executing_node_id() -> str:
     """The id of the node that is being run or validated. Empty outside any prompt."""
@@ -26,8 +28,19 @@ def output_is_used(index: int) -> bool:
 
     It asks the queue because `fingerprint_inputs`, which must give the same answer, gets no prompt.
     """
+    prompt, link = _prompt_of_executing_node(), [executing_node_id(), index]
+    return not prompt or any(link in node["inputs"].values() for node in prompt.values())
+
+
+def nodes_behind(name: str) -> list[Any]:
+    """All that lead to that input of the executing node, its own source first. Empty if that is not known."""
+    prompt = _prompt_of_executing_node()
+    link: Any = prompt[executing_node_id()]["inputs"].get(name) if prompt else None
+    return with_sources(prompt.__getitem__, link[0]) if is_link(link) else []
+
+
+def _prompt_of_executing_node() -> dict[str, Any]:
+    """Empty outside the queue, and for a node that another has made."""
     context = get_executing_context()
-    prompt = context and running_prompts().get(context.prompt_id)
-    if not prompt or context.node_id not in prompt:
-        return True
-    return any([context.node_id, index] in node["inputs"].values() for node in prompt.values())
+    prompt = running_prompts().get(context.prompt_id, {}) if context else {}
+    return prompt if executing_node_id() in prompt else {}

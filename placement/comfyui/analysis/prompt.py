@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import nodes
 
 from ...errors import Finding, StagehandError
-from ...graph_format import check_api_graph, is_link
+from ...graph_format import check_api_graph, is_link, with_sources
 from ...weights.lent import LENT_PATH
 from .. import compat
 from ..session.state import SESSION
@@ -191,18 +191,13 @@ def _is_usual_strength(value: Any) -> bool:
 def upstream_paths(get_node: Callable[[str], Any], node_id: str) -> set[str] | None:
     """The files of the ModelConfig nodes that lead to this node; None if another node supplies a name."""
     paths: set[str] = set()
-    seen, waiting = {node_id}, [node_id]
-    while waiting:
-        node = get_node(waiting.pop())
+    for node in with_sources(get_node, node_id):
         if node["class_type"] == "StagehandModelConfig":
             if is_link(name := node["inputs"]["file"]):
                 return None
             paths.update(SESSION.folders.matches(name).values())
         elif node["class_type"] == "StagehandManage":
             paths.add(LENT_PATH)
-        sources = {value[0] for value in node["inputs"].values() if is_link(value)} - seen
-        seen |= sources
-        waiting += sources
     return paths
 
 

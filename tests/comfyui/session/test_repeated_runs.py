@@ -12,7 +12,7 @@ from comfyui_stagehand.placement.runtime.moving import Mover
 from comfyui_stagehand.placement.tracing.tracer import Tracer
 from comfyui_stagehand.placement.units import MIB
 from harness import Failed, Refused, call
-from jobs import RESIDENT, STOCK, Job, add_loader
+from jobs import RESIDENT, STOCK, Job, add_config, add_loader, bytes_read, vram
 from plans import plan
 from testbed import architectures, models
 from testbed.graphs import Graph
@@ -61,6 +61,62 @@ def test_a_new_prompt_does_not_encode_the_other_one_again(comfy, calls_of):
     passes = calls_of(SDClipModel, "forward")
     assert comfy.digest(*encode("a hen", "blurry")) == expected and len(passes) == 1
     assert comfy.digest(*encode("a hen", "dark")) != expected and len(passes) == 2
+
+
+def encoding_beside(other_file, encoder=models.CLIP_L, settings=None):
+    graph = Graph()
+    settings = settings or vram("auto auto auto auto")
+    clip = add_loader(
+        graph, [other_file, add_config(graph, encoder, settings)], clip_type="stable_diffusion"
+    )[1]
+    return graph, graph.add("StagehandTextEncode", clip=clip, positive="a fox")[0]
+
+
+def test_another_diffusion_model_in_the_loader_does_not_read_the_text_encoder_again(comfy):
+    first = comfy.digest(*encoding_beside(models.WAN))
+    assert bytes_read(models.CLIP_L) > MIB
+    assert comfy.digest(*encoding_beside(models.WAN_B)) == first
+    assert bytes_read(models.CLIP_L) < MIB
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("change", ["file", "content", "dtype"])
+def test_but_another_text_encoder_encodes_again(comfy, change):
+    for seed, name in enumerate(("a.safetensors", "b.safetensors")):
+        models.write_clip_l(comfy.scratch("text_encoders", name), seed)
+    first = comfy.digest(*encoding_beside(models.WAN, "a.safetensors"))
+    if change == "content":
+        models.write_clip_l(comfy.scratch("text_encoders", "a.safetensors"), 2)
+    name = "b.safetensors" if change == "file" else "a.safetensors"
+    settings = vram("cpu cpu cpu cpu", "bfloat16 bfloat16 auto auto") if change == "dtype" else None
+    found = comfy.digest(*encoding_beside(models.WAN_B, name, settings))
+    comfy._forget_models()
+    assert found == comfy.digest(*encoding_beside(models.WAN_B, name, settings)) != first
+
+
+@pytest.mark.cpu_only
+def test_a_clip_that_a_node_changes_in_place_encodes_again(comfy):
+    def encode(layer):
+        graph = Graph()
+        clip = call(graph, add_loader(graph, [models.CLIP_L])[1], lambda clip: clip.clip_layer(layer) or clip)
+        return graph, graph.add("StagehandTextEncode", clip=clip, positive="a fox")[0]
+
+    expected = comfy.reference(*encode(-2))
+    assert comfy.digest(*encode(-1)) != expected == comfy.digest(*encode(-2))
+
+
+@pytest.mark.cpu_only
+def test_a_new_prompt_behind_a_lora_does_not_encode_the_other_one_again(comfy, calls_of):
+    from comfy.sd1_clip import SDClipModel
+
+    def encode(text, strength):
+        job = Job("sd15", None).with_lora(strength=strength)
+        return job.graph, *job.conditioning(text)
+
+    comfy.run(*encode("a fox", 1.0))
+    passes = calls_of(SDClipModel, "forward")
+    assert comfy.run(*encode("a hen", 1.0)) and len(passes) == 1
+    assert comfy.run(*encode("a hen", 0.5)) and len(passes) == 3
 
 
 @pytest.mark.cpu_only
