@@ -86,7 +86,7 @@ def test_an_invalid_plan_is_refused_at_the_queue(server):
 
 def test_each_mode_holds_on_each_card_what_the_plan_says(server, machine):
     large, small = (card["uuid"] for card in server.get("/stagehand/devices")["gpus"])
-    one_card = sha256(server, Job("sd15", None).picture())
+    one_card = sha256(server, freshly_encoded_picture())
     for policy, (diffusion, text_encoder, vae) in (
         ({"mode": "single", "primary_device": small}, (small, small, small)),
         ({"mode": "auto"}, (large, small, small)),
@@ -113,9 +113,16 @@ def held_mb(server):
     return {card["uuid"]: card["reclaimable_mb"] for card in server.get("/stagehand/devices")["gpus"]}
 
 
+def freshly_encoded_picture(policy=None):
+    """With the CLIP straight from the Loader, the last run's encodings would spare the encoder its card."""
+    job = Job("sd15", None, policy=policy)
+    job.clip = job.graph.add("CLIPSetLastLayer", clip=job.clip, stop_at_clip_layer=-1)[0]
+    return job.picture()
+
+
 def run_as_planned(server, policy):
     """The picture, and the card of each role."""
-    prompt, digest = with_digest(*Job("sd15", None, policy=policy).picture())
+    prompt, digest = with_digest(*freshly_encoded_picture(policy))
     plan = server.post("/stagehand/analyze", {"prompt": prompt})["placement_plan"]
     components, at_the_end = plan["components"], plan["stages"][-1]["parts_mb"]
     picture = server.run(prompt).digest(digest)["sha256"]

@@ -33,5 +33,5 @@ def _origin(clip: Any) -> object:
         return object()
     if behind[0]["class_type"] != "StagehandLoader":
         return weakref.ref(clip), behind  # a node may change a CLIP and pass the same object on
-    files = ((file.config, file.weights.identity) for file in clip.recipe.files)
+    files = ((file.config, file.weights.identity, file.device) for file in clip.recipe.files)
     return Twin(clip.recipe, SESSION.caches).key, *files
