@@ -16,7 +16,7 @@ from ...planning.rounding import FP8_DTYPES, dtypes_for_weight, rounding_steps
 from ...runtime.forms import leaves
 from ...runtime.layer import Layer
 from ...runtime.slot import Slot
-from ...units import size_text
+from ...units import MIB, size_text
 from ...weights.placeholder import Placeholder
 from ...weights.source import Derived, Held, Source, Unpacked, Zeros, cast, uncast
 from ...weights.unpacking import is_fast
@@ -25,6 +25,8 @@ from .settings import ConfiguredFile
 
 # Published files lack these, and no result depends on them.
 _OFTEN_ABSENT = re.compile(r"text_projection|logit_scale|lm_head|mask_token|masked_spec_embed")
+# On the CPU, a cast for each call takes a tenth of a small model's short pass, and saves little memory.
+MAX_WIDENED_BYTES = 512 * MIB
 
 
 def plain_name(weight: str) -> str:
@@ -63,7 +65,8 @@ def adopt(
     model: torch.nn.Module, files: Sequence[ConfiguredFile], model_dtype: torch.dtype
 ) -> tuple[list[Layer], tuple[ConfiguredFile, ...]]:
     """Makes a slot of each placeholder. Returns the layers, and the files with notes on their values."""
-    adopters = {each.weights: _Adopter(each, model_dtype) for each in files}
+    is_small = sum(each.nbytes for each in model.parameters()) <= MAX_WIDENED_BYTES
+    adopters = {each.weights: _Adopter(each, model_dtype, is_small) for each in files}
     layers, weights = [], files[0].weights
     for name, module in model.named_modules():
         _realise_tables(module)
@@ -98,8 +101,9 @@ def _realise_tables(module: torch.nn.Module) -> None:
 class _Adopter:
     """Makes the slots for one file, and remembers what became of its values."""
 
-    def __init__(self, file: ConfiguredFile, model_dtype: torch.dtype) -> None:
+    def __init__(self, file: ConfiguredFile, model_dtype: torch.dtype, is_small: bool) -> None:
         self.file = file
+        self._holds_widened = is_small and file.may_be_held_widened
         self._model_dtype = file.model_dtype or model_dtype
         self._used = False
         self._has_fp8 = False
@@ -145,7 +149,7 @@ class _Adopter:
                     "unsupported_dtype",
                 )
             return cast(held, leaf.dtype)
-        return held
+        return cast(held, leaf.dtype) if self._holds_widened else held
 
     def finish(self) -> ConfiguredFile:
         file = self.file

@@ -59,6 +59,13 @@ class ConfiguredFile(ModelFile):
         return next((each for each in dtypes if each in FP8_DTYPES), self.run_dtype)
 
     @property
+    def may_be_held_widened(self) -> bool:
+        """Whether it computes on the CPU, and the user has left its place and dtype there to Stagehand."""
+        devices = self.tiers.devices
+        is_automatic = devices.offload is devices.onload is Keyword.AUTO and not self.holding_dtypes
+        return self.device == CPU and is_automatic
+
+    @property
     def build_device(self) -> torch.device:
         return self.alike if self.native_dtypes is None else CPU
 

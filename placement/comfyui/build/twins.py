@@ -41,7 +41,8 @@ class Twin:
     @property
     def key(self) -> Hashable:
         """Equal for recipes that also hold their weights in the same dtypes."""
-        return self.trace_key, *(file.holding_dtypes for file in self.recipe.files)
+        holding = ((file.holding_dtypes, file.may_be_held_widened) for file in self.recipe.files)
+        return self.trace_key, *holding
 
     @cached_property
     def built(self) -> Built:

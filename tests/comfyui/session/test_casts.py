@@ -3,8 +3,11 @@
 import pytest
 import torch
 
+from comfyui_stagehand.placement.caches import Caches
+from comfyui_stagehand.placement.comfyui.build import adoption
+from comfyui_stagehand.placement.comfyui.session.state import SESSION
 from comfyui_stagehand.placement.units import MIB
-from jobs import DISK, RAM, RESIDENT, STOCK, Job, add_loader, bytes_read, held_bytes, staged_models
+from jobs import DISK, RAM, RESIDENT, STOCK, Job, add_loader, bytes_read, held_bytes, staged_models, vram
 from plans import described, plan, stage
 from testbed import architectures, models
 from testbed.graphs import Graph
@@ -43,6 +46,33 @@ def test_the_buffer_is_planned_and_goes_with_the_run(comfy):
     held, planned = seen[-1]
     assert held == planned >= 2 * MIB  # the text embedding's first layer, in float32
     assert staged_models(models.WAN)[0]._binder.buffer_bytes(torch.device("cpu")) == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_small", "is_widened"),
+    [
+        (None, True, True),
+        (None, False, False),
+        (RESIDENT, True, False),
+        (vram("auto auto auto cuda", "auto bfloat16 auto auto"), True, False),
+    ],
+    ids=["automatic", "large", "placed", "with_a_dtype"],
+)
+def test_only_a_small_automatic_model_on_the_cpu_is_held_and_planned_as_it_computes(
+    comfy, cards, models_dir, monkeypatch, settings, is_small, is_widened
+):
+    monkeypatch.setattr("comfy.cli_args.args.fp32_unet", True)
+    size_bytes = models.model_path(models_dir, models.WAN).stat().st_size
+    if not is_small:
+        monkeypatch.setattr(adoption, "MAX_WIDENED_BYTES", size_bytes)
+        monkeypatch.setattr(SESSION, "caches", Caches())  # which have a twin from the usual limit
+    expected = comfy.digest(*Job("wan", STOCK).latent())
+    assert comfy.digest(*Job("wan", settings).latent()) == expected
+    held_mib = sum(held_bytes(models.WAN).values()) / MIB
+    assert held_mib == pytest.approx(size_bytes / MIB * (2 if is_widened and not cards else 1), rel=0.02)
+    parts = stage(plan(*Job("wan", settings).latent()), "sample")["parts_mb"]
+    (planned,) = parts[cards.cards[0].uuid if cards else "cpu"]["weights"].values()
+    assert planned == pytest.approx(held_mib, abs=0.11)
 
 
 def encode(file, settings):

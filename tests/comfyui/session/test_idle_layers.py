@@ -68,8 +68,9 @@ def test_a_half_that_has_come_stays_for_the_next_run(comfy):
 
 
 @pytest.mark.parametrize(("is_encoded", "shares"), [(False, [0.59]), (True, [0.41, 1])])
-def test_the_plan_counts_the_halves_that_the_run_holds(comfy, is_encoded, shares):
+def test_the_plan_counts_the_halves_that_the_run_holds(comfy, cards, is_encoded, shares):
     (whole_mb,), planned = planned_mb(decode(RESIDENT)), planned_mb(decode(is_encoded=is_encoded))
+    whole_mb *= 1 if cards else 2  # on the CPU, automatic placement holds a small model in float32
     assert [each / whole_mb for each in planned] == pytest.approx(shares, abs=0.01)
     comfy.run(*decode(is_encoded=is_encoded))
     assert sum(held_bytes().values()) / MIB == pytest.approx(planned[-1], abs=1)
